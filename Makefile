@@ -1,0 +1,33 @@
+# Python 3.11 comes first because DGL, one of the rivals, has wheels for no later one.
+PYTHON ?= $(shell for p in python3.11 python3 python; do $$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+SCALE ?= quick
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: reproduce lab test test-full lint install
+
+reproduce: $(INSTALLED)
+	$(BIN)/workbench run --scale $(SCALE)
+
+lab: $(INSTALLED)
+	$(BIN)/jupyter lab --ip=127.0.0.1 notebooks
+
+test: lint
+	$(BIN)/pytest
+
+test-full: lint
+	$(BIN)/pytest -m "slow or not slow"
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer was not found; name it: make PYTHON=/path/to/python"; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[all]"
+	touch $@

@@ -1,0 +1,115 @@
+import csv
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench
+from workbench import WorkbenchError
+from workbench.core.delimited import read_delimited
+from workbench.core.style import new_figure, styled
+
+
+@pytest.fixture
+def run(tmp_path):
+    return workbench.start_run("demo", {"width": np.int64(3), "file": Path("a.csv")}, out=tmp_path)
+
+
+def test_a_finished_run_loads_after_a_move(run, tmp_path):
+    table = pd.DataFrame({"id": ["007", "NA", ""], "n": [2**60 + 1, 0, -1], "x": [0.1 + 0.2, np.nan, np.inf]})
+    run.table("numbers", table)
+    run.table("times", workbench.compare({"a": int, "b": int}, rounds=6))
+    with styled():
+        figure = new_figure()
+        figure.subplots().set_title(r"costs $\oops$")
+    run.figure("plot", figure)
+    assert workbench.load_run(run.folder).manifest["status"] == "running"
+    loaded = workbench.load_run(shutil.move(run.finish(), tmp_path / "moved é"))
+    assert (loaded.manifest["format"], loaded.manifest["status"]) == (1, "complete")
+    assert loaded.manifest["parameters"] == {"width": 3, "file": "a.csv"}
+    pd.testing.assert_frame_equal(loaded.tables["numbers"], table, check_exact=True)
+    assert loaded.samples["times"].groupby("row").size().tolist() == [6, 6]
+    assert loaded.figures["plot"].with_suffix(".pdf").read_bytes().startswith(b"%PDF")
+    assert "verdict" in loaded.tables["scorecard"]
+    assert str(tmp_path) not in json.dumps(loaded.manifest)
+
+
+@given(st.lists(st.text("=+-@'\t\r\n\",a1 é"), min_size=1, max_size=4))
+def test_text_stays_text(run, texts):
+    run.table("t", pd.DataFrame({"=name": texts}))
+    assert workbench.load_run(run.folder).tables["t"]["=name"].tolist() == texts
+    with (run.folder / "tables/t.csv").open(newline="", encoding="utf-8") as file:
+        assert not any(cell.startswith(("=", "+", "-", "@")) for row in csv.reader(file) for cell in row)
+
+
+def test_labels_and_missing_values_survive(run):
+    run.table(
+        "t", pd.DataFrame({"ok": [True, None], "why": [None, "x"]}, index=pd.Index(["a", "b"], name="k"))
+    )
+    table = workbench.load_run(run.folder).tables["t"]
+    assert table.k.tolist() == ["a", "b"]
+    assert table.isna().sum().tolist() == [0, 1, 1]
+
+
+def test_the_key_follows_parameters_and_data_but_not_their_order(tmp_path):
+    def key(parameters, content="1,2\n"):
+        run = workbench.start_run("demo", parameters, out=tmp_path)
+        (tmp_path / "in.csv").write_text(content)
+        read_delimited(tmp_path / "in.csv")
+        return workbench.load_run(run.finish()).manifest["key"]
+
+    assert key({"a": 1, "b": 2}) == key({"b": 2, "a": 1})
+    assert len({key({"a": 1}), key({"a": 2}), key({"a": 1}, "1,3\n")}) == 3
+    assert len(list((tmp_path / "demo").iterdir())) == 5
+
+
+def test_a_table_lost_to_a_full_disk_blocks_completion(run, monkeypatch):
+    run.table("first", pd.DataFrame({"x": [1]}))
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(WorkbenchError, match="No space left"):
+            run.table("second", pd.DataFrame({"x": [2]}))
+    with pytest.raises(WorkbenchError, match="table second was not saved"):
+        run.finish()
+    assert list(workbench.load_run(run.folder).tables) == ["first"]
+    assert os.listdir(run.folder / "tables") == ["first.csv"]  # noqa: PTH208
+
+
+def test_misuse_is_named(run, tmp_path):
+    with pytest.raises(WorkbenchError, match="name may hold"):
+        run.table("../escape", pd.DataFrame({"x": [1]}))
+    with pytest.raises(WorkbenchError, match="lacks the columns"):
+        run.table("scorecard", pd.DataFrame({"claim": ["x"]}))
+    with pytest.raises(WorkbenchError, match="plain values"):
+        workbench.start_run("demo", {"f": object()}, out=tmp_path)
+    run.finish()
+    with pytest.raises(WorkbenchError, match="is finished"):
+        run.table("late", pd.DataFrame({"x": [1]}))
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("manifest.json", None, "not a run folder"),
+        ("manifest.json", "{", "damaged"),
+        ("manifest.json", '{"format": 1}', "damaged"),
+        ("manifest.json", '{"format": 2}', "upgrade"),
+        ("tables/scorecard.csv", "claim\n", "scorecard.csv is damaged"),
+        ("tables/scorecard.csv", None, "Cannot read"),
+    ],
+)
+def test_a_damaged_run_is_named(run, file, content, cause):
+    path = run.finish() / file
+    path.unlink() if content is None else path.write_text(content)
+    with pytest.raises(WorkbenchError, match=cause):
+        workbench.load_run(run.folder)

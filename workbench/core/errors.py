@@ -1,0 +1,16 @@
+"""The error that bad input raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class WorkbenchError(Exception):
+    """Bad input or a failed operation. The message names the cause."""
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> WorkbenchError:
+    """The error for a name that is not among `known`, with the nearest spelling."""
+    choices = list(known)
+    nearest = get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return WorkbenchError(f"Unknown {what} {name!r}.{hint} Known: {', '.join(choices) or 'none'}.")

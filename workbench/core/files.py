@@ -1,0 +1,46 @@
+"""Where our files live, and how they are hashed and written."""
+
+import hashlib
+import os
+import secrets
+from pathlib import Path
+
+import platformdirs
+
+from workbench.core.errors import WorkbenchError
+
+PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
+
+
+def shipped_folder(name: str) -> Path:
+    """`notebooks` or `datasets`: inside an installed package, beside the package in a checkout."""
+    inside = PACKAGE_FOLDER / name
+    return inside if inside.is_dir() else PACKAGE_FOLDER.parent / name
+
+
+def cache_folder() -> Path:
+    """The user's cache of downloads and calibrations."""
+    chosen = os.environ.get("WORKBENCH_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("mlsys-workbench")
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace `path` so that a reader, or a crash, sees the old content or the new and nothing between."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write {path}: {error.strerror}.") from error

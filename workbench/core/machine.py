@@ -1,0 +1,64 @@
+"""Facts about this machine, and an id under which its timings may be pooled."""
+
+import hashlib
+import json
+import math
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+# These change timings, so a manifest records the ones that are set.
+_TIMING_SETTINGS = ("OMP_", "GOMP_", "MKL_", "OPENBLAS_", "NUMBA_NUM_", "NUMBA_THREADING_", "MALLOC_", "THP_")
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def _cpu_field(name: str) -> str:
+    for line in _read("/proc/cpuinfo").splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() == name:
+            return value.strip()
+    return ""
+
+
+def _quota_cores() -> float:
+    limit = _read("/sys/fs/cgroup/cpu.max").split() or [
+        _read(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us").strip() for name in ("quota", "period")
+    ]
+    return int(limit[0]) / int(limit[1]) if all(part.isdigit() for part in limit) else math.inf
+
+
+def usable_cores() -> int:
+    """The cores that the affinity mask and the cgroup quota leave to this process."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min(allowed, _quota_cores())))
+
+
+def machine_facts() -> dict[str, Any]:
+    """The hardware and system, with their hash as `id`. It holds no host or user name."""
+    flags = _cpu_field("flags").split()
+    facts: dict[str, Any] = {
+        "cpu": _cpu_field("model name") or platform.processor() or platform.machine(),
+        "cpu_model": "/".join(_cpu_field(name) for name in ("vendor_id", "cpu family", "model")).strip("/"),
+        "vector_isa": next((name for name in ("avx512f", "avx2") if name in flags), ""),
+        "architecture": platform.machine(),
+        "cores": usable_cores(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "system": platform.system(),
+    }
+    return {**facts, "id": hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]}
+
+
+def timing_settings() -> dict[str, str]:
+    """Thread and allocator settings in force."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith(_TIMING_SETTINGS)}
+    huge_pages = _read("/sys/kernel/mm/transparent_hugepage/enabled").partition("[")[2].partition("]")[0]
+    return {**settings, "transparent_hugepage": huge_pages or "unknown"}

@@ -1,0 +1,13 @@
+"""The one progress bar."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+
+def progress(items: Iterable[T], description: str) -> Iterable[T]:
+    """Iterate with a text bar, which reads the same in a terminal and in a notebook."""
+    return tqdm(list(items), desc=description, leave=False, mininterval=1.0, delay=1.0, ncols=80)

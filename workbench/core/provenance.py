@@ -1,0 +1,66 @@
+"""What a run was made from: code, data and package versions."""
+
+import hashlib
+import json
+import os
+import platform
+import re
+import sys
+import weakref
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Protocol
+
+from workbench.core.files import PACKAGE_FOLDER, sha256_of
+
+
+class _Recorder(Protocol):
+    def note_data(self, name: str, sha256: str) -> None: ...
+
+
+# Loaders report what they read to every run that is open in this process.
+open_runs: weakref.WeakSet[_Recorder] = weakref.WeakSet()
+
+
+def note_data(name: str, sha256: str) -> None:
+    for run in list(open_runs):
+        run.note_data(name, sha256)
+
+
+def note_file(path: Path) -> None:
+    """Record a user's file under its path from the working folder."""
+    if open_runs:
+        note_data(f"file:{Path(os.path.relpath(path)).as_posix()}", sha256_of(path))
+
+
+def hash_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def package_hash(name: str) -> str:
+    """The hash of one subpackage's source and data files."""
+    folder = PACKAGE_FOLDER / name
+    files = (path for path in folder.rglob("*") if path.suffix in (".py", ".csv", ".json"))
+    return hash_of({path.relative_to(folder).as_posix(): sha256_of(path) for path in files})
+
+
+def code_hashes(study: str) -> dict[str, str]:
+    """Hashes of the core and the study's package; of every imported study where none has its name."""
+    packages = {path.parent.name for path in PACKAGE_FOLDER.glob("*/__init__.py")} - {"runner"}
+    used = {study} & packages or {name for name in packages if f"workbench.{name}" in sys.modules}
+    return {name: package_hash(name) for name in sorted({"core", *used})}
+
+
+def versions() -> dict[str, str]:
+    """Python's version, and that of each of our dependencies that is installed."""
+    found = {"python": platform.python_version()}
+    try:
+        requirements = metadata.requires("mlsys-workbench") or []
+    except metadata.PackageNotFoundError:
+        return found
+    for requirement in ["mlsys-workbench", *requirements]:
+        name = re.split(r"[^\w.-]", requirement, maxsplit=1)[0]
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found

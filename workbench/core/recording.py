@@ -1,0 +1,165 @@
+"""What a notebook records its tables and figures with."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from workbench.core import provenance
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import write_atomically
+from workbench.core.manifest import (
+    FOLDER_VARIABLE,
+    NOTEBOOK_NAME,
+    Manifest,
+    checked_name,
+    close_run,
+    create_run,
+    read_manifest,
+    write_manifest,
+)
+from workbench.core.scorecard import check_scorecard, scorecard
+from workbench.core.table_files import write_table
+from workbench.core.timing import SAMPLES_COLUMN
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class RunWriter:
+    """An open run; get one from `start_run`. Each table and figure is on disk when its call returns."""
+
+    def __init__(self, folder: Path, manifest: Manifest, supervised: bool) -> None:
+        self.folder = folder
+        self._manifest = manifest
+        self._supervised = supervised
+        self._finished = False
+        self._unsaved: set[str] = set()
+        provenance.open_runs.add(self)
+
+    def table(self, name: str, frame: pd.DataFrame, caption: str = "") -> pd.DataFrame:
+        """Save `tables/<name>.csv`, and return the table for display.
+
+        A `samples_ms` column, as `compare` returns, goes to `samples/<name>.csv` instead.
+        """
+        if not isinstance(frame, pd.DataFrame):
+            raise WorkbenchError(f"Table {name!r} must be a DataFrame, not a {type(frame).__name__}.")
+        if name == "scorecard":
+            check_scorecard(frame)
+        has_labels = any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index)
+        frame = frame.reset_index(drop=not (has_labels and len(frame)))
+        self._begin("table", name)
+        self._manifest["samples"].pop(name, None)
+        if SAMPLES_COLUMN in frame.columns:
+            samples = _long_samples(frame.pop(SAMPLES_COLUMN))
+            self._manifest["samples"][name] = write_table(self.folder, f"samples/{name}.csv", samples)
+        entry = write_table(self.folder, f"tables/{name}.csv", frame)
+        self._commit("table", name, {**entry, "caption": caption})
+        return frame
+
+    def figure(self, name: str, figure: Figure, caption: str = "") -> Figure:
+        """Save `figures/<name>.png` and `.pdf`, and return the figure for display."""
+        if not hasattr(figure, "savefig"):
+            raise WorkbenchError(f"Figure {name!r} must be a Matplotlib figure, not {type(figure).__name__}.")
+        from workbench.core.style import styled
+
+        self._begin("figure", name)
+        files = {suffix: f"figures/{name}.{suffix}" for suffix in ("png", "pdf")}
+        for suffix, relative_path in files.items():
+            content = io.BytesIO()
+            with styled():
+                figure.savefig(content, format=suffix)
+            write_atomically(self.folder / relative_path, content.getvalue())
+        self._commit("figure", name, {**files, "caption": caption})
+        return figure
+
+    def note_data(self, name: str, sha256: str) -> None:
+        """Record an input's hash. The workbench's own loaders do this by themselves."""
+        self._manifest["data"][name] = sha256
+
+    def finish(self) -> Path:
+        """Declare that the notebook reached its end, and return the run's folder."""
+        if self._finished:
+            return self.folder
+        if self._unsaved:
+            raise WorkbenchError(
+                f"The run is not complete: {', '.join(sorted(self._unsaved))} was not saved."
+            )
+        if "scorecard" not in self._manifest["tables"]:
+            self.table("scorecard", scorecard())
+        if self._supervised:
+            # The runner has the last word, once the executed notebook is on disk.
+            write_manifest(self.folder, {**self._manifest, "status": "finishing"})
+        else:
+            self._save_executed_cells()
+            close_run(self.folder, self._manifest, "complete")
+        self._finished = True
+        provenance.open_runs.discard(self)
+        return self.folder
+
+    def _begin(self, what: str, name: str) -> None:
+        if self._finished:
+            raise WorkbenchError(f"This run is finished; call start_run again to save {what} {name!r}.")
+        self._unsaved.add(f"{what} {checked_name(what, name)}")
+
+    def _commit(self, what: str, name: str, entry: dict[str, Any]) -> None:
+        self._manifest[f"{what}s"][name] = entry
+        write_manifest(self.folder, self._manifest)
+        self._unsaved.discard(f"{what} {name}")
+
+    def _save_executed_cells(self) -> None:
+        """Outside the runner the notebook's file is unknown, so keep the cells in the order they ran."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if shell is None:
+            return
+        import nbformat
+
+        sources = [source for source in shell.history_manager.input_hist_raw if source]
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(text) for text in sources])
+        write_atomically(self.folder / NOTEBOOK_NAME, nbformat.writes(notebook))
+        self._manifest["code"]["notebook"] = provenance.hash_of(sources)
+
+
+def start_run(study: str, parameters: Mapping[str, Any], *, out: str | Path | None = None) -> RunWriter:
+    """Open a new run folder in `out` (by default `results/runs`), or the one `workbench run` made."""
+    plain = _plain_parameters(parameters)
+    prepared = os.environ.pop(FOLDER_VARIABLE, None) if out is None else None
+    if prepared:
+        folder, manifest = Path(prepared), read_manifest(Path(prepared))
+        manifest["parameters"].update(plain)
+    else:
+        folder, manifest = create_run(study, plain, out)
+    manifest["code"].update(provenance.code_hashes(study))
+    write_manifest(folder, manifest)
+    return RunWriter(folder, manifest, supervised=bool(prepared))
+
+
+def _plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise TypeError(f"a {type(value).__name__} cannot be stored as JSON")
+
+    try:
+        return json.loads(json.dumps(dict(parameters), default=plain))
+    except (TypeError, ValueError) as error:
+        raise WorkbenchError(f"A run's parameters must be plain values by name: {error}.") from error
+
+
+def _long_samples(samples_ms: pd.Series) -> pd.DataFrame:
+    rows = [
+        (row, round_number, float(f"{time_ms:.6g}"))
+        for row, times_ms in enumerate(samples_ms)
+        if pd.api.types.is_list_like(times_ms)
+        for round_number, time_ms in enumerate(times_ms)
+    ]
+    return pd.DataFrame(rows, columns=["row", "round", "time_ms"])

@@ -1,0 +1,153 @@
+"""Supervising one run: start it, report its tables, and record how it ended."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import write_atomically
+from workbench.core.manifest import FOLDER_VARIABLE, close_run, create_run, read_manifest, write_manifest
+from workbench.core.runs import load_run
+from workbench.core.table_files import read_table
+from workbench.runner.processes import end_marked, new_mark
+from workbench.runner.studies import Study
+
+# Held until the end, so that a full disk still has room for the manifest that says so.
+_RESERVE_NAME = ".reserve"
+_RESERVE_BYTES = 128 * 1024
+_POLL_S = 0.2
+
+TableCallback = Callable[[str, str, pd.DataFrame], None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    study: str
+    folder: Path | None
+    status: str  # complete, failed, timed out or interrupted
+    cause: str | None
+
+
+def run_study(
+    study: Study,
+    parameters: dict[str, Any],
+    out: Path | None = None,
+    timeout_s: float = math.inf,
+    on_table: TableCallback = lambda name, caption, table: None,
+) -> Outcome:
+    """Run a notebook in a fresh kernel. A failure is returned, not raised, so that other studies go on."""
+    defaults = {name: parameter.default for name, parameter in study.parameters.items()}
+    folder = None
+    with _caught_signals() as signals:
+        try:
+            folder, manifest = create_run(study.name, {**defaults, **parameters}, out)
+            write_manifest(folder, {**manifest, "code": {"notebook": study.code_hash}})
+            write_atomically(folder / _RESERVE_NAME, bytes(_RESERVE_BYTES))
+            reporter = _TableReporter(folder, on_table)
+            status, cause = _supervise(study, parameters, folder, timeout_s, signals, reporter)
+            reporter.report_new()
+            if status == "complete":
+                _check_finished(folder)
+        except (WorkbenchError, OSError) as error:
+            status, cause = "failed", str(error)
+        if folder is not None:
+            try:
+                for leftover in [folder / _RESERVE_NAME, *folder.rglob(".*.partial")]:
+                    leftover.unlink(missing_ok=True)
+                close_run(folder, read_manifest(folder), status, cause)
+            except (WorkbenchError, OSError) as error:
+                status, cause = ("failed", str(error)) if cause is None else (status, cause)
+    return Outcome(study.name, folder, status, cause)
+
+
+def _check_finished(folder: Path) -> None:
+    if load_run(folder).manifest["status"] != "finishing":
+        raise WorkbenchError("the notebook ended without calling finish() on a run from start_run")
+
+
+@contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """Collect stop signals in a list, so that not even a second Ctrl-C cuts the clean-up short."""
+    caught: list[int] = []
+    stops = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup sets it
+        stops.append(signal.SIGHUP)
+    previous = {stop: signal.signal(stop, lambda number, _: caught.append(number)) for stop in stops}
+    try:
+        yield caught
+    finally:
+        for stop, handler in previous.items():
+            signal.signal(stop, handler)
+
+
+class _TableReporter:
+    def __init__(self, folder: Path, on_table: TableCallback) -> None:
+        self._folder, self._on_table = folder, on_table
+        self._reported: set[str] = set()
+
+    def report_new(self) -> None:
+        for name, entry in read_manifest(self._folder)["tables"].items():
+            if name not in self._reported:
+                with suppress(WorkbenchError):  # it is being saved again; the next poll gets it
+                    self._on_table(name, entry["caption"], read_table(self._folder, entry))
+                    self._reported.add(name)
+
+
+def _supervise(
+    study: Study,
+    parameters: dict[str, Any],
+    folder: Path,
+    timeout_s: float,
+    signals: list[int],
+    reporter: _TableReporter,
+) -> tuple[str, str | None]:
+    mark, deadline = new_mark(), time.monotonic() + timeout_s
+    cause_read_fd, cause_write_fd = os.pipe()  # a pipe, since the disk may be full
+    with (
+        os.fdopen(cause_read_fd, "rb") as cause_pipe,
+        # A socket's path must be short, which a user's own temporary folder may not be.
+        tempfile.TemporaryDirectory(prefix="workbench-", dir=_short_temp_folder()) as scratch,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "workbench.runner.worker"],
+            stdin=subprocess.PIPE,
+            env={**os.environ, FOLDER_VARIABLE: str(folder), mark: "1"},
+            pass_fds=[cause_write_fd],
+            start_new_session=True,
+        ) as worker,
+    ):
+        os.close(cause_write_fd)
+        job = {"notebook": study.path, "folder": folder, "scratch": scratch, "parameters": parameters}
+        try:
+            assert worker.stdin is not None
+            line = json.dumps({**job, "mark": mark, "cause_fd": cause_write_fd}, default=str) + "\n"
+            worker.stdin.write(line.encode())
+            worker.stdin.flush()
+            while worker.poll() is None:
+                if signals:
+                    return "interrupted", f"interrupted by {signal.Signals(signals[0]).name}"
+                if time.monotonic() > deadline:
+                    return "timed out", f"the time-out of {timeout_s:g} s ran out"
+                reporter.report_new()
+                time.sleep(_POLL_S)
+        finally:
+            end_marked(mark)
+        if worker.returncode == 0:
+            return "complete", None
+        cause = cause_pipe.read().decode(errors="replace")
+        return "failed", cause or f"papermill's process ended with status {worker.returncode}"
+
+
+def _short_temp_folder() -> str:
+    return tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < 64 else "/tmp"

@@ -1,0 +1,65 @@
+"""Finding the notebooks. A study is a notebook; nothing else registers it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workbench.core.errors import WorkbenchError, unknown_name
+from workbench.core.files import shipped_folder
+from workbench.core.manifest import checked_name
+from workbench.core.provenance import hash_of
+from workbench.runner.parameters import Parameter, parameters_in
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    path: Path
+    title: str
+    parameters: dict[str, Parameter]
+    code_hash: str
+
+
+def read_study(path: Path) -> Study:
+    try:
+        cells = [
+            (cell["cell_type"], "".join(cell["source"]), cell["metadata"].get("tags", []))
+            for cell in json.loads(path.read_bytes())["cells"]
+        ]
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise WorkbenchError(f"{path} is not a notebook: {error!r}.") from error
+    headings = (text for kind, text, _ in cells if kind == "markdown" and text.startswith("#"))
+    return Study(
+        name=checked_name("notebook", path.stem),
+        path=path.absolute(),
+        title=next(headings, "").partition("\n")[0].strip("# "),
+        parameters=parameters_in(
+            next((text for _, text, tags in cells if "parameters" in tags), ""), path.name
+        ),
+        code_hash=hash_of([text for kind, text, _ in cells if kind == "code"]),
+    )
+
+
+def find_studies(names: Sequence[str] = ()) -> list[Study]:
+    """The named studies or `.ipynb` files; with no names, every study that ships."""
+    shipped = {path.stem: path for path in sorted(shipped_folder("notebooks").glob("*.ipynb"))}
+    for name in names:
+        if name not in shipped and not name.endswith(".ipynb"):
+            raise unknown_name("study", name, shipped)
+    return [read_study(shipped.get(name) or Path(name).expanduser()) for name in names or shipped]
+
+
+def assign_parameters(studies: Sequence[Study], given: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Each study's typed share of the values given as text. A name that no study has is an error."""
+    known = {name: None for study in studies for name in study.parameters}
+    for name in given:
+        if name not in known:
+            raise unknown_name("parameter", name, known)
+    return [
+        {name: study.parameters[name].parse(text) for name, text in given.items() if name in study.parameters}
+        for study in studies
+    ]
