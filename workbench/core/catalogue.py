@@ -87,6 +87,7 @@ def fetch(name: str) -> list[Path]:
     if missing := [file for file, path in found.items() if path is None]:
         _announce_download(dataset, missing)
     paths = [path or _download(dataset, file) for file, path in found.items()]
+    provenance.catalogue_files.update(paths)
     provenance.note_data(dataset.name, provenance.hash_of([file.sha256 for file in dataset.files]))
     return paths
 

@@ -21,6 +21,8 @@ class _Recorder(Protocol):
 
 # Loaders report what they read to every run that is open in this process.
 open_runs: weakref.WeakSet[_Recorder] = weakref.WeakSet()
+# These are recorded under their catalogue names, which hold on any machine.
+catalogue_files: set[Path] = set()
 
 
 def note_data(name: str, sha256: str) -> None:
@@ -30,7 +32,7 @@ def note_data(name: str, sha256: str) -> None:
 
 def note_file(path: Path) -> None:
     """Record a user's file under its path from the working folder."""
-    if open_runs:
+    if open_runs and path not in catalogue_files:
         note_data(f"file:{Path(os.path.relpath(path)).as_posix()}", sha256_of(path))
 
 
