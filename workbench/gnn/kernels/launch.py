@@ -1,0 +1,158 @@
+"""Running a kernel on torch's number of threads, and allocating what it writes."""
+
+import ctypes
+import inspect
+import mmap
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, cached_property
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from workbench.gnn.kernels.simd import inlined, longs
+
+_MOST_ARGUMENTS = 22
+_SERIAL_BELOW_OPERATIONS = 60_000  # waking a second thread costs about as much
+_HUGE_PAGES_FROM_BYTES = 4 * 2**20
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True  # GNU OpenMP's threads do not survive a fork, and Numba ends a child that asks for them
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+@intrinsic
+def _call(_context: Any, address: Any, team: Any, member: Any, arguments: Any) -> Any:
+    """Call a C function. It may take fewer arguments than are passed, as in C the caller clears them."""
+
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        passed = [*values[1:3], *(builder.extract_value(values[3], i) for i in range(arguments.count))]
+        function_type = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(passed))
+        builder.call(builder.inttoptr(values[0], function_type.as_pointer()), passed)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64, arguments), generate
+
+
+@intrinsic
+def next_ticket(_context: Any, team: Any) -> Any:
+    """0, 1, 2, ..., each to one member: dynamic scheduling, so a slow core holds nobody up."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        counter = builder.inttoptr(values[0], ir.IntType(64).as_pointer())
+        return builder.atomic_rmw("add", counter, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(types.int64), generate
+
+
+@inlined
+def team_size(team: int) -> int:
+    return longs(team)[1]
+
+
+@inlined
+def own_share(team: int, member: int, count: int) -> tuple[int, int]:
+    """A fixed share of `count` items, for sums whose rounding must not depend on timing."""
+    return count * member // team_size(team), count * (member + 1) // team_size(team)
+
+
+@numba.njit(nogil=True)
+def _run_member(address: int, team: np.ndarray, member: int, arguments: tuple[int, ...]) -> None:
+    _call(address, team.ctypes.data, member, arguments)
+
+
+@numba.njit(cache=True, nogil=True)
+def _run_serially(address: int, members: int, arguments: tuple[int, ...]) -> None:
+    team = np.array([0, members])
+    for member in range(members):
+        _run_member(address, team, member, arguments)
+
+
+@numba.njit(cache=True, nogil=True, parallel=True)
+def _run_threaded(address: int, members: int, arguments: tuple[int, ...]) -> None:
+    team = np.array([0, members])
+    for member in numba.prange(members):
+        _run_member(address, team, member, arguments)
+
+
+@cache
+def _thread_pool_guard() -> AbstractContextManager[Any]:
+    threads = torch.get_num_threads()
+    numba.get_num_threads()  # starts the pool, which resets the OpenMP thread count that torch shares
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+    # Numba's last-resort pool aborts the process if two threads enter it.
+    return threading.Lock() if numba.threading_layer() == "workqueue" else nullcontext()
+
+
+def members_for(operations: int) -> int:
+    """How many threads a job of this many multiply-adds deserves."""
+    if operations < _SERIAL_BELOW_OPERATIONS:
+        return 1
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+
+
+class Kernel:
+    """A function `(team, member, *integers)` that each thread of a team runs once.
+
+    Call it as `kernel(members, *arguments)`. A tensor arrives as its address and None as 0. All kernels
+    share one parallel loop, because Numba takes seconds to compile each such loop.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._arity = len(inspect.signature(function).parameters) - 2
+        assert self._arity <= _MOST_ARGUMENTS
+
+    @cached_property
+    def _compiled(self) -> Any:
+        signature = types.void(*[types.int64] * (self._arity + 2))
+        return numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
+
+    def __call__(self, members: int, *arguments: torch.Tensor | int | None) -> None:
+        assert len(arguments) == self._arity
+        words = [0 if a is None else a if isinstance(a, int) else a.data_ptr() for a in arguments]
+        padded = (*words, *[0] * (_MOST_ARGUMENTS - self._arity))
+        if members == 1 or _forked:
+            _run_serially(self._compiled.address, members, padded)
+            return
+        with _thread_pool_guard():
+            users_threads = numba.get_num_threads()
+            if users_threads == members:
+                _run_threaded(self._compiled.address, members, padded)
+                return
+            numba.set_num_threads(members)
+            try:
+                _run_threaded(self._compiled.address, members, padded)
+            finally:
+                numba.set_num_threads(users_threads)
+
+
+@cache
+def _madvise() -> Any:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return function
+
+
+def new_floats(*shape: int) -> torch.Tensor:
+    """An uninitialised tensor. A large one asks for huge pages, as NumPy's do, to save its page faults."""
+    tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
+    if tensor.nbytes >= _HUGE_PAGES_FROM_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        lead_bytes = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise()(tensor.data_ptr() + lead_bytes, tensor.nbytes - lead_bytes, mmap.MADV_HUGEPAGE)
+    return tensor

@@ -1,0 +1,1 @@
+"""Drop-in replacements for the layers of PyG and DGL."""

@@ -1,0 +1,176 @@
+"""What a rewritten layer keeps between calls: its graphs, and its choice of composition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.gnn import expressions
+from workbench.gnn.compositions import Candidate, candidates_of
+from workbench.gnn.cost_model import ANALYTIC, CostModel, this_machines_model
+from workbench.gnn.execution import Call, GraphOperands, fits_kernels, run_steps
+from workbench.gnn.graph_cache import Structure, find_structure, private_copy
+from workbench.gnn.graph_features import GraphFeatures, rounded
+from workbench.gnn.kernels.indexing import same_contents
+from workbench.gnn.kernels.zero_skipping import sampled_density
+from workbench.gnn.pattern import Pattern, as_constants
+from workbench.gnn.selection import Plan, Problem, plans_for
+from workbench.gnn.sparse_matrix import SparseMatrix
+
+_KEPT_GRAPHS = 2  # training and validation, say
+_CALLS_PER_LASTING_GRAPH = 100
+_SKIP_ZEROS_FROM_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How a layer chooses and runs. Only the study's ablations depart from the defaults."""
+
+    kernels: bool = True
+    cost_model: CostModel | None = None  # None is this machine's
+    composition: str | None = None  # a candidate's name, to take in place of the cheapest
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedGraph:
+    structure: Structure
+    operands: GraphOperands
+    key: Hashable = None
+    weights: Tensor | None = None
+    calls: int = 1  # how many it is expected to serve
+
+
+@dataclass(frozen=True)
+class Decision:
+    plans: tuple[Plan, ...]
+    chosen: Plan
+    problem: Problem
+    cost_model: CostModel
+
+
+@dataclass(eq=False)
+class Engine:
+    policy: Policy = field(default_factory=Policy)
+    graphs: list[PreparedGraph] = field(default_factory=list)
+    feature_structures: list[Structure] = field(default_factory=list)
+    pinned: tuple[Any, Any, PreparedGraph] | None = (
+        None  # PyG's own cache, the features it fits, our form of it
+    )
+    decision: Decision | None = None
+    fallback_reason: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles start afresh: all but the policy can be rebuilt."""
+        return Engine, () if self.policy == Policy() else (self.policy,)
+
+    def structure(
+        self, key: Hashable, indices: tuple[Tensor, ...], build: Callable[..., Pattern]
+    ) -> Structure:
+        return find_structure(key, indices, build, [graph.structure for graph in self.graphs])
+
+    def prepare(
+        self,
+        structure: Structure,
+        key: Hashable,
+        weights: Tensor | None,
+        make: Callable[[Tensor | None], dict[str, Any]],
+        learned: bool = False,
+    ) -> PreparedGraph:
+        """The graph's operands from `make(weights)`, which depends on nothing but the structure and `key`."""
+        if torch.is_grad_enabled() and (learned or (weights is not None and weights.requires_grad)):
+            self._remember(PreparedGraph(structure, GraphOperands({})))
+            return PreparedGraph(structure, GraphOperands(make(weights), learned=True))
+        for graph in self.graphs:
+            if graph.structure is structure and graph.key == key and _same(graph.weights, weights):
+                if graph is not self.graphs[0]:
+                    self._remember(graph)
+                return graph
+        copy = None if weights is None else private_copy(weights)
+        with as_constants():
+            operands = GraphOperands(make(copy))
+        # A layer that keeps meeting new graphs is being fed mini-batches.
+        calls = 1 if len(self.graphs) == _KEPT_GRAPHS else _CALLS_PER_LASTING_GRAPH
+        return self._remember(PreparedGraph(structure, operands, key, copy, calls))
+
+    def _remember(self, graph: PreparedGraph) -> PreparedGraph:
+        others = [kept for kept in self.graphs if (kept.structure, kept.key) != (graph.structure, graph.key)]
+        self.graphs = [graph, *others][:_KEPT_GRAPHS]
+        return graph
+
+    def run(
+        self, candidates: tuple[Candidate, ...], graph: PreparedGraph, call: Call, width_out: int
+    ) -> Tensor:
+        trained = _trained(graph.operands.values) if graph.operands.learned else ()
+        self.decision = decision = self._decide(
+            candidates, graph.structure.features, call, width_out, trained, graph.calls
+        )
+        return _execute(decision, graph.operands, call)
+
+    def linear(
+        self, x: Tensor | SparseMatrix, weight: Tensor, bias: Tensor | None, record: bool = False
+    ) -> Tensor:
+        """`x @ weight + bias`, by the cheapest method."""
+        rows = rounded(x.pattern.shape[0] if isinstance(x, SparseMatrix) else len(x))
+        call = Call({"H": x, "W": weight}, bias)
+        decision = self._decide(
+            candidates_of(expressions.linear), GraphFeatures(rows, rows, 0), call, weight.shape[1], (), 1
+        )
+        if record:
+            self.decision = decision
+        return _execute(decision, GraphOperands({}), call)
+
+    def _decide(
+        self,
+        candidates: tuple[Candidate, ...],
+        graph: GraphFeatures,
+        call: Call,
+        width_out: int,
+        trained: tuple[str, ...],
+        calls: int,
+    ) -> Decision:
+        x = call.operands["H"]
+        stored_sparse = isinstance(x, SparseMatrix)
+        on_kernels = self.policy.kernels and fits_kernels(x.values if stored_sparse else x)
+        if stored_sparse:
+            rows, width_in = x.pattern.shape
+            density = x.pattern.entries / (rows * width_in)
+        else:
+            width_in = x.shape[1]
+            density = sampled_density(x) if on_kernels and width_in >= _SKIP_ZEROS_FROM_WIDTH else 1.0
+        problem = Problem(
+            graph,
+            width_in,
+            width_out,
+            call.heads,
+            frozenset(trained + _trained(call.operands) if torch.is_grad_enabled() else ()),
+            rounded(density, 2),
+            stored_sparse,
+            on_kernels,
+            torch.get_num_threads(),
+            calls,
+        )
+        model = (self.policy.cost_model or this_machines_model()) if on_kernels else ANALYTIC
+        plans = plans_for(candidates, problem, model)
+        forced = self.policy.composition
+        if forced is None or len(plans) == 1:
+            return Decision(plans, plans[0], problem, model)
+        return Decision(
+            plans, {plan.candidate.name: plan for plan in reversed(plans)}[forced], problem, model
+        )
+
+
+def _execute(decision: Decision, operands: GraphOperands, call: Call) -> Tensor:
+    plan = decision.chosen
+    return run_steps(plan.candidate.steps, plan.methods, operands, call, decision.problem.on_kernels)
+
+
+def _trained(operands: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(name for name, operand in operands.items() if operand.requires_grad)
+
+
+def _same(kept: Tensor | None, given: Tensor | None) -> bool:
+    return kept is given if kept is None or given is None else same_contents(kept, given)

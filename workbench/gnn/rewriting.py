@@ -1,0 +1,160 @@
+"""`optimize` and `explain`."""
+
+from collections import OrderedDict
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import nn
+from torch_geometric.nn import MessagePassing
+
+from workbench.core.errors import WorkbenchError
+from workbench.gnn.layers import pyg
+from workbench.gnn.layers.base import Rewritten, UnhandledError
+from workbench.gnn.layers.engine import Engine, Policy
+
+_EXPLAINED = [
+    "layer",
+    "type",
+    "rewritten",
+    "choice",
+    "tree",
+    "candidates",
+    "predicted_ms",
+    "cost_model",
+    "backend",
+    "reason",
+]
+
+
+def optimize(model: nn.Module) -> nn.Module:
+    """A faster twin of a PyG or DGL model or layer, for inference and for training.
+
+    It takes the same calls and shares the same parameters and buffers, so an optimizer made for `model`
+    trains both, and their `state_dict`s are interchangeable. `model` is left as it is; `train()` and
+    `eval()` switch only the one they are called on. A layer or a call that is not handled runs on the
+    library's own code, and `explain` says why.
+    """
+    return optimize_with(model, Policy())
+
+
+def optimize_with(model: nn.Module, policy: Policy) -> nn.Module:
+    _require_module("optimize", model)
+    twins = {
+        id(module): object.__new__(_twin_class(module))
+        for module in model.modules()
+        if not _is_shared(module)
+    }
+    for module in model.modules():
+        if (twin := twins.get(id(module))) is None:
+            continue
+        # One dictionary of parameters and of buffers serves both, so `.to()` cannot leave either half moved.
+        for name, value in vars(module).items():
+            vars(twin)[name] = value if name in ("_parameters", "_buffers") else _redirected(value, twins)
+        vars(twin).pop("_compiled_call_impl", None)
+        if isinstance(twin, Rewritten):
+            twin._engine = Engine(policy)
+    return twins.get(id(model), model)
+
+
+def explain(optimized: nn.Module) -> pd.DataFrame:
+    """A row for each graph layer: what it chose at its last call, or why it is not `rewritten`.
+
+    `candidates` and `predicted_ms` are lists, the cheapest first; the times include the backward pass
+    if that call needed gradients.
+    """
+    _require_module("explain", optimized)
+    rows = [
+        {
+            "layer": name,
+            "type": type(module).__name__,
+            "candidates": [],
+            "predicted_ms": [],
+            **_explained(module),
+        }
+        for name, module in optimized.named_modules()
+        if isinstance(module, MessagePassing | Rewritten) or _is_dgl_layer(module)
+    ]
+    texts = dict.fromkeys(("choice", "tree", "cost_model", "backend", "reason"), "")
+    return pd.DataFrame([texts | row for row in rows], columns=_EXPLAINED).astype({"rewritten": bool})
+
+
+def _require_module(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise WorkbenchError(f"{function} takes a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def _is_dgl_layer(module: nn.Module) -> bool:
+    return any(cls.__module__.startswith("dgl.nn.pytorch.conv") for cls in type(module).__mro__)
+
+
+def _rewrites(module: nn.Module) -> dict[type, type]:
+    if not _is_dgl_layer(module):
+        return pyg.REWRITES
+    from workbench.gnn.layers import dgl
+
+    return dgl.REWRITES
+
+
+def _twin_class(module: nn.Module) -> type:
+    return type(module) if "forward" in vars(module) else _rewrites(module).get(type(module), type(module))
+
+
+def _is_shared(module: nn.Module) -> bool:
+    """Compiled modules cannot be copied, and a lazy one removes its own hook, which must happen once."""
+    is_lazy = any(map(nn.parameter.is_lazy, module.parameters(recurse=False)))
+    return is_lazy or isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+
+
+def _redirected(value: Any, twins: dict[int, Any]) -> Any:
+    """An attribute for a twin: its containers are its own, and the modules it mentions are their twins."""
+    if id(value) in twins:
+        return twins[id(value)]
+    if isinstance(value, MethodType) and id(value.__self__) in twins:
+        return MethodType(value.__func__, twins[id(value.__self__)])
+    if type(value) is partial:
+        return partial(*_redirected((value.func, *value.args), twins), **_redirected(value.keywords, twins))
+    if type(value) in (list, tuple, set):
+        return type(value)(_redirected(item, twins) for item in value)
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, _redirected(item, twins)) for key, item in value.items())
+    return value
+
+
+def _explained(module: nn.Module) -> dict[str, Any]:
+    if not isinstance(module, Rewritten):
+        return {"rewritten": False, "reason": _why_left_alone(module)}
+    try:
+        module.check_options()
+    except UnhandledError as reason:
+        return {"rewritten": False, "reason": str(reason)}
+    engine = module._engine
+    if engine.fallback_reason:
+        return {"rewritten": False, "reason": f"at its last call, {engine.fallback_reason}"}
+    if engine.decision is None:
+        names = [candidate.name for candidate in module.candidates()]
+        return {"rewritten": True, "candidates": names, "reason": "it chooses at its first call"}
+    chosen, problem = engine.decision.chosen, engine.decision.problem
+    gemms = ["sparse features"] * problem.stored_sparse or sorted(set(chosen.methods) - {""})
+    return {
+        "rewritten": True,
+        "choice": chosen.candidate.name,
+        "tree": chosen.candidate.text,
+        "candidates": [plan.candidate.name for plan in engine.decision.plans],
+        "predicted_ms": [float(f"{plan.predicted_ms:.3g}") for plan in engine.decision.plans],
+        "cost_model": engine.decision.cost_model.kind,
+        "backend": ", ".join(["kernels" if problem.on_kernels else "torch", *gemms]),
+    }
+
+
+def _why_left_alone(module: nn.Module) -> str:
+    rewrites = _rewrites(module)
+    if "forward" in vars(module):
+        return "its forward was replaced"
+    if type(module) in rewrites:
+        return "it was not rewritten; pass explain what optimize returned, and compile after optimizing"
+    if base := next((cls for cls in rewrites if isinstance(module, cls)), None):
+        return f"a subclass of {base.__name__} may compute something else"
+    return f"there is no rewrite for {type(module).__name__}"
