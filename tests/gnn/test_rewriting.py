@@ -80,9 +80,7 @@ def test_a_graph_prepared_in_inference_mode_serves_training(inputs):
         twin = gnn.optimize(model)
         with torch.inference_mode():
             twin(x, inputs[1])
-        grads = [
-            torch.autograd.grad(net(x, inputs[1]).sum(), layers[0].lin.weight) for net in (twin, model)
-        ]
+        grads = [torch.autograd.grad(net(x, inputs[1]).sum(), layers[0].lin.weight) for net in (twin, model)]
         assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 

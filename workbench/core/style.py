@@ -42,10 +42,15 @@ class _NotebookFigure(Figure):
     """Shows itself in a notebook, with no need for pyplot and its global state."""
 
     def _repr_png_(self) -> bytes:
-        content = io.BytesIO()
-        with styled():
-            self.savefig(content, format="png", dpi=90)
-        return content.getvalue()
+        return png_of(self)
+
+
+def png_of(figure: Figure) -> bytes:
+    """The figure at screen resolution."""
+    content = io.BytesIO()
+    with styled():
+        figure.savefig(content, format="png", dpi=90)
+    return content.getvalue()
 
 
 @contextmanager

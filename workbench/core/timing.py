@@ -101,6 +101,11 @@ def paired_speedup(baseline_ms: list[float], samples_ms: list[float]) -> tuple[f
     return median_interval([base / own for base, own in zip(baseline_ms, samples_ms, strict=False)])
 
 
+def verdict(low: float, high: float) -> str:
+    """What a speed-up's interval allows us to say."""
+    return "faster" if low > 1 else "slower" if high < 1 else "no clear difference"
+
+
 def _validated_baseline(functions: Mapping[str, Callable[[], Any]], baseline: str | None) -> str:
     if not isinstance(functions, Mapping) or not functions:
         raise WorkbenchError('compare needs functions by name, such as {"a": f, "b": g}.')
@@ -198,15 +203,14 @@ def _interleave(
 
 def _summary(samples_ms: list[float], baseline_ms: list[float] | None) -> dict[str, Any]:
     if baseline_ms is None:
-        speedup, low, high, verdict = 1.0, 1.0, 1.0, "baseline"
+        speedup, low, high = 1.0, 1.0, 1.0
     else:
         speedup, low, high = paired_speedup(baseline_ms, samples_ms)
-        verdict = "faster" if low > 1 else "slower" if high < 1 else "no clear difference"
     return {
         **dict(zip(("median_ms", "low_ms", "high_ms"), median_interval(samples_ms), strict=True)),
         "speedup": speedup,
         "low": low,
         "high": high,
-        "verdict": verdict,
+        "verdict": "baseline" if baseline_ms is None else verdict(low, high),
         "rounds": len(samples_ms),
     }

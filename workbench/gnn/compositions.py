@@ -12,8 +12,8 @@ from torch import Tensor
 
 from workbench.core.errors import WorkbenchError
 from workbench.gnn import pruning
-from workbench.gnn.enumeration import enumerate_trees
 from workbench.gnn.binding import run_on_tensors
+from workbench.gnn.enumeration import enumerate_trees
 from workbench.gnn.ir import Expression
 from workbench.gnn.steps import Step, lower
 from workbench.gnn.trees import Node, unbracketed

@@ -119,9 +119,7 @@ def _checked_text_ids(table: DelimitedTable, ids: pd.Series, text_ids: bool) -> 
     suspect = (ids == "").to_numpy(bool)
     if not text_ids:
         digits = ids.str.fullmatch(r"-?[0-9]+").to_numpy(bool)
-        if digits.mean() > 0.5 or (digits.any() and ids[~digits].isin(_MISSING_IDS).all()):
-            suspect = ~digits
-        elif not digits.all() and ids.map(is_number).all():
+        if digits.mean() > 0.5 or (digits.any() and ids[~digits].isin(_MISSING_IDS).all()) or (not digits.all() and ids.map(is_number).all()):
             suspect = ~digits
     if suspect.any():
         rows = len(ids) // 2

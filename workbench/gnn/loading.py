@@ -32,6 +32,10 @@ def catalogue_graphs() -> list[str]:
     ]
 
 
+def is_generated(name: str) -> bool:
+    return _GENERATED.fullmatch(name.lower()) is not None
+
+
 def load_graph(
     name_or_path: str | Path,
     *,

@@ -52,6 +52,12 @@ def _predict_ms(model: CostModel, work: Work, threads: int) -> float:
     return model.predict_ms(work, threads)
 
 
+def forget_plans() -> None:
+    """So that the next selection is made from nothing, as when its cost is measured."""
+    plans_for.cache_clear()
+    _predict_ms.cache_clear()
+
+
 class _Costing:
     """Lists the primitives that a candidate runs, forward and backward, and adds up their times."""
 

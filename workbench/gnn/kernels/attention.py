@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.gnn.kernels.launch import Kernel, members_for, new_floats
+from workbench.gnn.kernels.buffers import new_floats
+from workbench.gnn.kernels.launch import Kernel, members_for
 from workbench.gnn.kernels.rows import Csr, Dense, dot_rows, multiply_rows, next_rows, plain_finish
 from workbench.gnn.kernels.simd import (
     LANES,
-    exp_nonpositive,
+    exp,
     first_of,
     floats,
     fma,
@@ -33,6 +34,8 @@ from workbench.gnn.kernels.simd import (
 )
 from workbench.gnn.pattern import Pattern
 
+_SAFE_LOGIT = 40.0  # within this, no sum of exponentials overflows or vanishes
+
 
 @inlined
 def _gather_source_scores(begin: int, end: int, columns: Any, scores: Dense, out: Any) -> None:
@@ -48,23 +51,52 @@ def _logits(sources: Any, entry: int, count: int, target: Any, slope: Any) -> An
 
 @inlined
 def _softmax_row(begin: int, end: int, sources: Any, target: Any, slope: Any, out: Any) -> None:
-    if end - begin <= LANES:  # most rows: all in one register
-        logits = _logits(sources, begin, end - begin, target, slope)
-        powers = exp_nonpositive(logits - spread(largest(logits), logits))
-        store(out, begin, end - begin, powers * spread(np.float32(1) / total(powers), powers))
-        return
+    """With the row's peak taken off first, which is safe for any scores."""
     peaks, sums = spread(-np.inf, target), zeros1()
     for entry in range(begin, end, LANES):
         logits = _logits(sources, entry, end - entry, target, slope)
         peaks = where_greater(logits, peaks, logits, peaks)
     peak = spread(largest(peaks), peaks)
     for entry in range(begin, end, LANES):
-        powers = exp_nonpositive(_logits(sources, entry, end - entry, target, slope) - peak)
+        powers = exp(_logits(sources, entry, end - entry, target, slope) - peak)
         sums = sums + powers
         store(out, entry, end - entry, powers)
     share = spread(np.float32(1) / total(sums), sums)
     for entry in range(begin, end, LANES):
         store(out, entry, end - entry, load(out, entry, end - entry, share) * share)
+
+
+@inlined
+def _softmax_rows(
+    first: int, last: int, indptr: Any, sources: Any, targets: Dense, slope: Any, spare: Any, out: Any
+) -> None:
+    """Short rows waste most of a vector, so the exponentials are taken in one sweep across the rows."""
+    begin, end, zeros = indptr[first], indptr[last], zeros1()
+    for row in range(first, last):
+        target = spread(targets.data[row * targets.stride], zeros)
+        store(spare, indptr[row], LANES, target)  # what runs over, the next row overwrites
+        for entry in range(indptr[row] + LANES, indptr[row + 1], LANES):
+            store(spare, entry, LANES, target)
+    extreme = zeros
+    for entry in range(begin, end, LANES):
+        raw = load(sources, entry, end - entry, zeros) + load(spare, entry, end - entry, zeros)
+        logits = where_greater(raw, zeros, raw, raw * slope)
+        extreme = where_greater(logits * logits, extreme, logits * logits, extreme)
+        store(spare, entry, LANES, exp(logits))
+    if largest(extreme) > _SAFE_LOGIT**2:
+        for row in range(first, last):
+            target = spread(targets.data[row * targets.stride], zeros)
+            _softmax_row(indptr[row], indptr[row + 1], sources, target, slope, out)
+        return
+    for row in range(first, last):
+        start, stop = indptr[row], indptr[row + 1]
+        sums = head = load(spare, start, stop - start, zeros)
+        for entry in range(start + LANES, stop, LANES):
+            sums = sums + load(spare, entry, stop - entry, zeros)
+        share = spread(np.float32(1) / total(sums), zeros)
+        store(out, start, stop - start, head * share)
+        for entry in range(start + LANES, stop, LANES):
+            store(out, entry, stop - entry, load(spare, entry, stop - entry, zeros) * share)
 
 
 @Kernel
@@ -77,16 +109,16 @@ def _forward(
     while first < rows:
         begin, end = indptr[first], indptr[last]
         buffer = np.empty(2 * (end - begin) + LANES, np.float32)
-        scratch = shifted(floats(buffer.ctypes.data), -begin)
+        sources = shifted(floats(buffer.ctypes.data), -begin)
+        scratch = shifted(sources, end - begin)
         for head in range(heads):
             by_node = Dense(shifted(floats(scores), 2 * head), 2 * heads)
             weights = shifted(floats(coefficients), head * indptr[rows])
             if not present(weights):
-                weights = shifted(scratch, end - begin)
-            _gather_source_scores(begin, end, columns, by_node, scratch)
-            for row in range(first, last):
-                target = spread(by_node.data[row * by_node.stride + 1], slope)
-                _softmax_row(indptr[row], indptr[row + 1], scratch, target, slope, weights)
+                weights = sources
+            _gather_source_scores(begin, end, columns, by_node, sources)
+            targets = Dense(shifted(by_node.data, 1), by_node.stride)
+            _softmax_rows(first, last, indptr, sources, targets, slope, scratch, weights)
             if present(floats(keep)):
                 for entry in range(begin, end):
                     scratch[entry] = weights[entry] * floats(keep)[head * indptr[rows] + entry]

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from workbench.gnn.kernels.launch import Kernel, members_for, new_floats, next_ticket, own_share
+from workbench.gnn.kernels.buffers import new_floats
+from workbench.gnn.kernels.launch import Kernel, members_for, next_ticket, own_share
 from workbench.gnn.kernels.rows import Dense, Finish, finish_block, plain_finish
 from workbench.gnn.kernels.simd import (
     LANES,

@@ -1,8 +1,6 @@
-"""Running a kernel on torch's number of threads, and allocating what it writes."""
+"""Running a kernel on torch's number of threads."""
 
-import ctypes
 import inspect
-import mmap
 import os
 import threading
 from collections.abc import Callable
@@ -21,7 +19,6 @@ from workbench.gnn.kernels.simd import inlined, longs
 
 _MOST_ARGUMENTS = 22
 _SERIAL_BELOW_OPERATIONS = 60_000  # waking a second thread costs about as much
-_HUGE_PAGES_FROM_BYTES = 4 * 2**20
 
 _forked = False
 
@@ -131,28 +128,12 @@ class Kernel:
             _run_serially(self._compiled.address, members, padded)
             return
         with _thread_pool_guard():
-            users_threads = numba.get_num_threads()
-            if users_threads == members:
+            if members == numba.config.NUMBA_NUM_THREADS:
                 _run_threaded(self._compiled.address, members, padded)
                 return
-            numba.set_num_threads(members)
+            users_threads = numba.get_num_threads()
+            numba.set_num_threads(members)  # else the whole pool would wake, most of it for nothing
             try:
                 _run_threaded(self._compiled.address, members, padded)
             finally:
                 numba.set_num_threads(users_threads)
-
-
-@cache
-def _madvise() -> Any:
-    function = ctypes.CDLL(None).madvise
-    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return function
-
-
-def new_floats(*shape: int) -> torch.Tensor:
-    """An uninitialised tensor. A large one asks for huge pages, as NumPy's do, to save its page faults."""
-    tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
-    if tensor.nbytes >= _HUGE_PAGES_FROM_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        lead_bytes = -tensor.data_ptr() % mmap.PAGESIZE
-        _madvise()(tensor.data_ptr() + lead_bytes, tensor.nbytes - lead_bytes, mmap.MADV_HUGEPAGE)
-    return tensor

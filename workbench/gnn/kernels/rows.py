@@ -87,15 +87,20 @@ def finish_block(sums: Any, finish: Finish, out: Dense, row: int, at: int, count
 
 
 @inlined
+def _prefetch_row(like: Any, matrix: Csr, entry: int, end: int, x: Dense, at: int) -> None:
+    ahead = matrix.columns[min(entry + _PREFETCH_ENTRIES, end - 1)] * x.stride + at
+    for line in range(0, lanes_of(like), _LINE_FLOATS):
+        prefetch(x.data, ahead + line)
+
+
+@inlined
 def _multiply_block(
     zeros: Any, count: int, at: int, row: int, end: int, matrix: Csr, x: Dense, finish: Finish, out: Dense
 ) -> None:
     sums = zeros
     for entry in range(matrix.indptr[row], matrix.indptr[row + 1]):
         column = matrix.columns[entry]
-        ahead = matrix.columns[min(entry + _PREFETCH_ENTRIES, end - 1)] * x.stride + at
-        for line in range(0, lanes_of(zeros), _LINE_FLOATS):
-            prefetch(x.data, ahead + line)
+        _prefetch_row(zeros, matrix, entry, end, x, at)
         weight = matrix.values[entry] if present(matrix.values) else np.float32(1)
         if present(matrix.column_scale):
             weight *= matrix.column_scale[column]
@@ -135,24 +140,30 @@ def multiply_rows(
 
 
 @inlined
+def _dot_block(
+    zeros: Any, count: int, at: int, first: int, last: int, matrix: Csr, a: Dense, b: Dense, out: Any
+) -> None:
+    end = matrix.indptr[last]
+    for row in range(first, last):
+        own = load(a.data, row * a.stride + at, count, zeros)
+        for entry in range(matrix.indptr[row], matrix.indptr[row + 1]):
+            _prefetch_row(zeros, matrix, entry, end, b, at)
+            dot = total(own * load(b.data, matrix.columns[entry] * b.stride + at, count, zeros))
+            out[entry] = out[entry] + dot if at else dot
+
+
+@inlined
 def dot_rows(
     first: int, last: int, width: int, indptr: Any, columns: Any, a: Dense, b: Dense, out: Any
 ) -> None:
     """`out[entry] = a[row] . b[column]` for the entries of rows `first:last`."""
-    end, whole = indptr[last], width - width % LANES
-    for row in range(first, last):
-        for entry in range(indptr[row], indptr[row + 1]):
-            here, there = row * a.stride, columns[entry] * b.stride
-            ahead = columns[min(entry + _PREFETCH_ENTRIES, end - 1)] * b.stride
-            sums = zeros = zeros1()
-            for at in range(0, whole, LANES):
-                prefetch(b.data, ahead + at)
-                sums = fma(
-                    load(a.data, here + at, LANES, zeros), load(b.data, there + at, LANES, zeros), sums
-                )
-            if whole < width:
-                rest = width - whole
-                sums = fma(
-                    load(a.data, here + whole, rest, zeros), load(b.data, there + whole, rest, zeros), sums
-                )
-            out[entry] = total(sums)
+    matrix, at = Csr(indptr, columns, floats(0), floats(0)), 0
+    while at + 8 * LANES <= width:
+        _dot_block(zeros8(), 8 * LANES, at, first, last, matrix, a, b, out)
+        at += 8 * LANES
+    while at + 2 * LANES <= width:
+        _dot_block(zeros2(), 2 * LANES, at, first, last, matrix, a, b, out)
+        at += 2 * LANES
+    while at < width:
+        _dot_block(zeros1(), width - at, at, first, last, matrix, a, b, out)
+        at += LANES

@@ -243,6 +243,29 @@ def lowest_bit(_context: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def append_nonzeros(
+    _context: Any, vector: Any, first_column: Any, columns: Any, values: Any, count: Any
+) -> Any:
+    """Write 16 lanes' non-zeros and their columns at `count`, and return the new count. AVX-512 only.
+
+    It writes whole vectors, so the arrays need 16 spare places.
+    """
+
+    def emit(builder: Any, value: Any, first: Any, column_array: Any, value_array: Any, at: Any) -> Any:
+        mask = builder.fcmp_unordered("!=", value, ir.Constant(value.type, None))
+        lanes = ir.Constant(ir.VectorType(_I32, 16), list(range(16)))
+        numbers = builder.add(lanes, _spread(builder, builder.trunc(first, _I32), 16))
+        for source, kind, array in ((value, "f32", value_array), (numbers, "i32", column_array)):
+            packed = _llvm(builder, f"x86.avx512.mask.compress.v16{kind}", source.type, source, source, mask)
+            builder.store(
+                packed, builder.bitcast(builder.gep(array, [at]), source.type.as_pointer()), align=4
+            )
+        return builder.add(at, builder.ctpop(builder.zext(builder.bitcast(mask, ir.IntType(16)), _I64)))
+
+    return _typed(types.int64, (vector, types.int64, columns, values, types.int64), emit)
+
+
+@intrinsic
 def _power_of_two(_context: Any, biased: Any) -> Any:
     """2**n, from a float whose low mantissa bits hold n + 127."""
 
@@ -259,8 +282,8 @@ _ROUNDER = 1.5 * 2**23 + 127
 
 
 @inlined
-def exp_nonpositive(x: Any) -> Any:
-    """e**x for x <= 0, to about 2 units in the last place; 0 below -80, which keeps subnormals out."""
+def exp(x: Any) -> Any:
+    """e**x for x <= 80, to about 2 units in the last place; 0 below -80, which keeps subnormals out."""
     biased = fma(x, spread(1 / math.log(2), x), spread(_ROUNDER, x))
     exponent = biased - spread(_ROUNDER, x)
     r = fma(exponent, spread(-_LN2_LOW, x), fma(exponent, spread(-_LN2_HIGH, x), x))

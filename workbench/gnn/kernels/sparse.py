@@ -3,7 +3,8 @@
 import numpy as np
 from torch import Tensor
 
-from workbench.gnn.kernels.launch import Kernel, members_for, new_floats
+from workbench.gnn.kernels.buffers import new_floats
+from workbench.gnn.kernels.launch import Kernel, members_for
 from workbench.gnn.kernels.rows import Csr, Dense, Finish, dot_rows, multiply_rows, next_rows
 from workbench.gnn.kernels.simd import floats, ints, present
 from workbench.gnn.pattern import Pattern

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.gnn.kernels.launch import Kernel, members_for, new_floats, next_ticket, own_share
+from workbench.gnn.kernels.buffers import new_floats
+from workbench.gnn.kernels.launch import Kernel, members_for, next_ticket, own_share
 from workbench.gnn.kernels.rows import Csr, Dense, Finish, multiply_rows
 from workbench.gnn.kernels.simd import (
     LANES,
+    append_nonzeros,
     floats,
     fma,
     inlined,
@@ -28,6 +30,7 @@ from workbench.gnn.kernels.simd import (
     spread,
     store,
     zeros1,
+    zeros2,
     zeros4,
 )
 
@@ -37,7 +40,7 @@ _SAMPLED_ROWS = 16
 
 
 @inlined
-def _compress(row: Any, depth: int, columns: Any, values: Any, count: int) -> int:
+def _compress_by_bits(row: Any, depth: int, columns: Any, values: Any, count: int) -> int:
     """Append a row's non-zeros to `columns` and `values`, and return the new count."""
     for at in range(0, depth, 4 * LANES):
         for line in range(0, 4 * LANES, 16):
@@ -51,15 +54,28 @@ def _compress(row: Any, depth: int, columns: Any, values: Any, count: int) -> in
     return count
 
 
+@inlined
+def _compress_by_vectors(row: Any, depth: int, columns: Any, values: Any, count: int) -> int:
+    """The same with no branch to mispredict."""
+    whole = depth - depth % LANES
+    for at in range(0, whole, LANES):
+        prefetch(row, at + _PREFETCH_FLOATS)
+        count = append_nonzeros(load(row, at, LANES, zeros1()), at, columns, values, count)
+    return append_nonzeros(load(row, whole, depth - whole, zeros1()), whole, columns, values, count)
+
+
+_compress = _compress_by_vectors if LANES == 16 else _compress_by_bits
+
+
 @Kernel
 def _gemm(
     team: int, _member: int, rows: int, depth: int, width: int, x: int, weight: int,
     left: int, addend: int, bias: int, out: int,
 ) -> None:  # fmt: skip
-    buffer = np.empty(_CHUNK_ROWS * (2 * depth + 1) + 1, np.int32)
-    values = floats(buffer.ctypes.data)
-    columns = shifted(ints(buffer.ctypes.data), _CHUNK_ROWS * depth)
-    indptr = shifted(columns, _CHUNK_ROWS * depth)
+    room = _CHUNK_ROWS * depth + LANES
+    buffer = np.empty(2 * room + _CHUNK_ROWS + 1, np.int32)
+    values, columns = floats(buffer.ctypes.data), shifted(ints(buffer.ctypes.data), room)
+    indptr = shifted(columns, room)
     indptr[0] = 0
     first = next_ticket(team) * _CHUNK_ROWS
     while first < rows:
@@ -95,23 +111,45 @@ def gemm(
     return out
 
 
+@inlined
+def _scatter(
+    zeros: Any,
+    lanes: int,
+    at: int,
+    grad_row: Any,
+    scale: float,
+    columns: Any,
+    values: Any,
+    count: int,
+    sums: Dense,
+) -> None:
+    scaled = load(grad_row, at, lanes, zeros) * spread(scale, zeros)
+    for i in range(count):
+        target = columns[i] * sums.stride + at
+        store(
+            sums.data,
+            target,
+            lanes,
+            fma(spread(values[i], zeros), scaled, load(sums.data, target, lanes, zeros)),
+        )
+
+
 @Kernel
 def _weight_gradient(
     team: int, member: int, rows: int, depth: int, width: int, x: int, grad: int, left: int, sums: int
 ) -> None:
-    buffer = np.empty(2 * depth, np.int32)
-    values, columns = floats(buffer.ctypes.data), shifted(ints(buffer.ctypes.data), depth)
+    buffer = np.empty(2 * (depth + LANES), np.int32)
+    values, columns = floats(buffer.ctypes.data), shifted(ints(buffer.ctypes.data), depth + LANES)
     own_sums = shifted(floats(sums), member * depth * width)
     start, stop = own_share(team, member, rows)
     for row in range(start, stop):
         count = _compress(shifted(floats(x), row * depth), depth, columns, values, 0)
-        scale = spread(floats(left)[row] if present(floats(left)) else np.float32(1), zeros1())
-        for at in range(0, width, LANES):
-            scaled = load(floats(grad), row * width + at, width - at, zeros1()) * scale
-            for i in range(count):
-                target = columns[i] * width + at
-                added = fma(spread(values[i], scaled), scaled, load(own_sums, target, width - at, scaled))
-                store(own_sums, target, width - at, added)
+        scale = floats(left)[row] if present(floats(left)) else np.float32(1)
+        source, whole = shifted(floats(grad), row * width), width - width % (2 * LANES)
+        for at in range(0, whole, 2 * LANES):
+            _scatter(zeros2(), 2 * LANES, at, source, scale, columns, values, count, Dense(own_sums, width))
+        for at in range(whole, width, LANES):
+            _scatter(zeros1(), width - at, at, source, scale, columns, values, count, Dense(own_sums, width))
     keep_alive(buffer)
 
 

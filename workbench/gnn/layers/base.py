@@ -63,7 +63,7 @@ class Rewritten:
             "the features are not a floating-point tensor",
         )
         require(x.dim() == 2 and x.numel() > 0, "the features are empty or not a matrix")
-        require(x.is_cpu or x.is_cuda, f"the device is neither the CPU nor CUDA")
+        require(x.is_cpu or x.is_cuda, "the device is neither the CPU nor CUDA")
         require(not torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda"), "autocast is on")
         if x.layout == torch.strided:
             return x.resolve_neg().contiguous()

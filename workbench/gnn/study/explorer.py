@@ -1,0 +1,98 @@
+"""A widget that shows how the choice follows the graph and the widths."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+from workbench.core.errors import unknown_name
+from workbench.core.style import COLOUR_OF_KIND, GREY, new_figure, png_of, styled
+from workbench.gnn.compositions import Candidate, candidates
+from workbench.gnn.graph_features import GraphFeatures
+from workbench.gnn.ir import leaves_of
+from workbench.gnn.selection import Problem, plans_for
+from workbench.gnn.study.setup import Setup
+from workbench.gnn.study.tables import EXPRESSIONS
+
+
+@cache
+def _candidates(layer: str) -> tuple[Candidate, ...]:
+    return tuple(candidates(EXPRESSIONS[layer]))
+
+
+@styled()
+def plot_prediction(
+    setup: Setup,
+    layer: str = "GAT",
+    nodes: int = 2**14,
+    degree: int = 16,
+    width_in: int = 32,
+    width_out: int = 256,
+    training: bool = False,
+) -> Figure:
+    """The cost model's times for each candidate, on a power-law graph of that size."""
+    if layer not in EXPRESSIONS:
+        raise unknown_name("layer", layer, EXPRESSIONS)
+    graph = GraphFeatures(
+        nodes, nodes, nodes * degree, degree * nodes**0.5, degree_variation=2, distance=0.25
+    )
+    dense = {leaf.name for leaf in leaves_of(EXPRESSIONS[layer]) if leaf.kind in ("features", "weight")}
+    problem = Problem(
+        graph=graph,
+        width_in=width_in,
+        width_out=width_out,
+        heads=1,
+        trained=frozenset(dense if training else ()),
+        density=1.0,
+        stored_sparse=False,
+        on_kernels=True,
+        threads=torch.get_num_threads(),
+        calls_per_graph=100,
+    )
+    plans, figure = plans_for(_candidates(layer), problem, setup.cost_model), new_figure(8, 2.4)
+    axes, colours = figure.subplots(), [COLOUR_OF_KIND["simulated"], *[GREY] * (len(plans) - 1)]
+    bars = axes.barh(
+        [plan.candidate.name for plan in plans], [plan.predicted_ms for plan in plans], color=colours
+    )
+    axes.bar_label(bars, fmt="%.3g", padding=2)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel("predicted time (ms): simulated by the cost model, not measured")
+    mode = "training" if training else "inference"
+    axes.set_title(f"{layer} {mode}, {nodes:,} nodes of degree {degree}, widths {width_in} to {width_out}")
+    return figure
+
+
+def explorer(setup: Setup) -> Any:
+    """`plot_prediction` under sliders."""
+    import ipywidgets
+
+    def slider(description: str, exponents: range, value: int) -> Any:
+        options = [2**exponent for exponent in exponents]
+        return ipywidgets.SelectionSlider(
+            options=options, value=value, description=description, continuous_update=False
+        )
+
+    controls = {
+        "layer": ipywidgets.Dropdown(options=list(EXPRESSIONS), value="GAT", description="layer"),
+        "training": ipywidgets.Checkbox(description="training"),
+        "nodes": slider("nodes", range(9, 22), 2**14),
+        "degree": slider("degree", range(10), 16),
+        "width_in": slider("width in", range(2, 12), 32),
+        "width_out": slider("width out", range(2, 12), 256),
+    }
+    picture = ipywidgets.Image(format="png")
+
+    def redraw(_change: Any = None) -> None:
+        picture.value = png_of(
+            plot_prediction(setup, **{name: control.value for name, control in controls.items()})
+        )
+
+    for control in controls.values():
+        control.observe(redraw, "value")
+    redraw()
+    layout = ipywidgets.Layout(grid_template_columns="repeat(2, 320px)")
+    return ipywidgets.VBox(
+        [ipywidgets.GridBox(list(controls.values()), layout=layout), ipywidgets.Box([picture])]
+    )

@@ -1,0 +1,129 @@
+"""Whole models: inference by width and depth, training epochs and accuracy."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch_geometric.data import Data
+
+from workbench.core.progress import progress
+from workbench.gnn.layers.engine import Policy
+from workbench.gnn.study import contestants
+from workbench.gnn.study.contestants import DGL, OURS, OURS_ON_DGL, PYG_DEFAULT, PYG_PREPARED, Cell
+from workbench.gnn.study.layer_speed import labelled
+from workbench.gnn.study.selection_speed import TORCH_CHOSEN, TORCH_FIXED
+from workbench.gnn.study.setup import PAPER_LAYERS, Graph, Setup
+
+_MODEL_FEATURES, _MODEL_CLASSES = 128, 40
+_HIDDEN = 32
+
+
+def _stacks(
+    fields: list[dict[str, Any]], between: Callable[[], list[nn.Module]] = lambda: [nn.ReLU()]
+) -> dict[str, nn.Module]:
+    """For each contestant, its layers with `between` them."""
+    return {
+        name: nn.Sequential(
+            fields[0][name], *(part for field in fields[1:] for part in (*between(), field[name]))
+        )
+        for name in fields[0]
+        if name != OURS_ON_DGL
+    }
+
+
+def _with_ablations(cell: Cell, policy: Policy) -> dict[str, Any]:
+    field = contestants.everyone(cell, policy)
+    layer = field.pop(PYG_DEFAULT).layer
+    fixed = Policy(kernels=False, composition=contestants.dgls_composition(cell))
+    policies = {TORCH_FIXED: fixed, TORCH_CHOSEN: Policy(kernels=False)}
+    return field | {name: contestants.ours(cell, layer, policy) for name, policy in policies.items()}
+
+
+def time_models(setup: Setup) -> pd.DataFrame:
+    """Inference from 128 features to 40 classes on the grid's last graph, as in the paper's Table IV."""
+    graph, tables = setup.grid[-1], []
+    for layer, (hidden, depth) in progress(itertools.product(PAPER_LAYERS, setup.scale.models), "Models"):
+        widths = itertools.pairwise([_MODEL_FEATURES, *[hidden] * (depth - 1), _MODEL_CLASSES])
+        models = _stacks([_with_ablations(Cell(layer, graph, *pair), setup.policy) for pair in widths])
+        calls = contestants.calls(
+            models, torch.randn(graph.nodes, _MODEL_FEATURES), _MODEL_CLASSES, "inference"
+        )
+        tables.append(labelled(setup.compare(calls), layer=layer, **graph.labels, hidden=hidden, depth=depth))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _task(graph: Graph, seed: int) -> Data:
+    """The graph's own node classification or, if it has none, a generated one with bags of words."""
+    if "train_mask" in graph.data:
+        return graph.data
+    generator = torch.Generator().manual_seed(seed)
+    x = (torch.rand(graph.nodes, 500, generator=generator) < 0.05).float()
+    scores = (x - x.mean()) @ torch.randn(500, 4, generator=generator)
+    y = scores.index_add(0, graph.edge_index[1], scores[graph.edge_index[0]]).argmax(dim=1)
+    train_mask = torch.rand(graph.nodes, generator=generator) < 0.5
+    return Data(x=x, y=y, train_mask=train_mask, test_mask=~train_mask)
+
+
+def _two_layer_gcns(graph: Graph, task: Data, setup: Setup, dropout: float) -> dict[str, nn.Module]:
+    widths = itertools.pairwise([task.x.shape[1], _HIDDEN, int(task.y.max()) + 1])
+    fields = [contestants.everyone(Cell("GCN", graph, *pair), setup.policy) for pair in widths]
+    return _stacks(fields, lambda: [nn.ReLU(), nn.Dropout(dropout)] if dropout else [nn.ReLU()])
+
+
+def _epoch_of(model: nn.Module, x: Tensor, task: Data) -> Callable[[], float]:
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4, fused=True)
+    trained = task.train_mask.nonzero().flatten()
+    labels = task.y[trained]
+
+    def epoch() -> float:
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(x)[trained], labels)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return epoch
+
+
+def time_epochs(setup: Setup) -> pd.DataFrame:
+    """A two-layer GCN's epoch (Adam, no dropout), with the features as loaded and as a CSR tensor."""
+    tables = []
+    for graph, form in progress(itertools.product(setup.labelled, ("dense", "CSR")), "Epochs"):
+        task = _task(graph, setup.seed)
+        models = _two_layer_gcns(graph, task, setup, dropout=0)
+        if form == "CSR":
+            models.pop(DGL, None)  # it cannot scale sparse features
+        x = task.x if form == "dense" else contestants.as_csr(task.x)
+        times = setup.compare(
+            {name: _epoch_of(model, x, task) for name, model in models.items()},
+            budget_s=4 * setup.scale.budget_s,
+            patience_s=2,
+        )
+        tables.append(labelled(times, **graph.labels, features=form))
+    return pd.concat(tables, ignore_index=True)
+
+
+def accuracy(setup: Setup) -> pd.DataFrame:
+    """Test accuracy of PyG's GCN and of ours, from the same weights and with the same dropout masks."""
+    rows = []
+    for graph, seed in progress(
+        itertools.product(setup.labelled, range(setup.scale.training_seeds)), "Training"
+    ):
+        torch.manual_seed(setup.seed + seed)
+        task, row = (
+            _task(graph, setup.seed),
+            {**graph.labels, "seed": setup.seed + seed, "epochs": setup.scale.epochs},
+        )
+        models = _two_layer_gcns(graph, task, setup, dropout=0.5)
+        for name, column in ((PYG_PREPARED, "pyg"), (OURS, "ours")):
+            torch.manual_seed(setup.seed + seed)
+            epoch = _epoch_of(models[name], task.x, task)
+            row[f"{column}_loss"] = [epoch() for _ in range(setup.scale.epochs)][-1]
+            correct = models[name].eval()(task.x).argmax(dim=1) == task.y
+            row[f"{column}_accuracy_pct"] = 100 * correct[task.test_mask].float().mean().item()
+        rows.append(row | {"kind": "measured"})
+    return pd.DataFrame(rows)

@@ -1,0 +1,106 @@
+"""Every composition timed: what re-association gives alone, how well it is chosen, and what choosing costs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+
+from workbench.core.progress import progress
+from workbench.gnn import expressions
+from workbench.gnn.compositions import candidates
+from workbench.gnn.cost_model import ANALYTIC
+from workbench.gnn.graph_features import graph_features
+from workbench.gnn.kernels.indexing import same_contents
+from workbench.gnn.layers.engine import Decision, Policy
+from workbench.gnn.pattern import Loops, build_pattern
+from workbench.gnn.selection import forget_plans, plans_for
+from workbench.gnn.study import contestants
+from workbench.gnn.study.contestants import Bound, Cell
+from workbench.gnn.study.layer_speed import cells, labelled
+from workbench.gnn.study.setup import MODES, PAPER_LAYERS, Graph, Setup
+
+TORCH_FIXED, TORCH_CHOSEN = "torch operators, DGL's association", "torch operators, chosen association"
+
+
+def _decision(model: Bound, call: Callable[[], Any]) -> Decision:
+    call()
+    return model.layer._engine.decision
+
+
+def _time_cell(cell: Cell, mode: str, setup: Setup) -> pd.DataFrame:
+    layer, x = (
+        contestants.pyg_layer(cell.layer, cell.width_in, cell.width_out),
+        torch.randn(cell.graph.nodes, cell.width_in),
+    )
+    fixed, free = contestants.dgls_composition(cell), contestants.ours(cell, layer, setup.policy)
+    decision = _decision(free, contestants.calls({"": free}, x, cell.width_out, mode)[""])
+    names = sorted({plan.candidate.name for plan in decision.plans})
+    policies = {name: replace(setup.policy, composition=name) for name in names}
+    if cell.layer in PAPER_LAYERS:
+        policies |= {
+            TORCH_FIXED: Policy(kernels=False, composition=fixed),
+            TORCH_CHOSEN: Policy(kernels=False),
+        }
+    field = {name: contestants.ours(cell, layer, policy) for name, policy in policies.items()}
+    times = setup.compare(
+        contestants.calls(field, x, cell.width_out, mode),
+        baseline=fixed,
+        check=contestants.check_for(cell.layer, mode),
+        patience_s=0.1,
+        warmup=0,
+    )
+    analytic = plans_for(tuple(plan.candidate for plan in decision.plans), decision.problem, ANALYTIC)[0]
+    picks = {
+        "learned": decision.chosen.candidate.name,
+        "analytic": analytic.candidate.name,
+        "smaller_width": contestants.smaller_width_composition(cell),
+    }
+    times = times.assign(**{f"picked_by_{selector}": times.name == name for selector, name in picks.items()})
+    return labelled(times, **cell.labels, mode=mode)
+
+
+def time_compositions(setup: Setup) -> pd.DataFrame:
+    """Each candidate on our kernels, and for GCN and GAT two on torch's operators. DGL's association is the baseline."""
+    chosen = [cell for cell in cells(setup) if cell.layer != "SGC" and cell.layer in setup.scale.full_layers]
+    jobs = [
+        (cell, mode) for cell in chosen for mode in MODES if mode == "inference" or cell.layer in PAPER_LAYERS
+    ]
+    return pd.concat([_time_cell(*job, setup) for job in progress(jobs, "Compositions")], ignore_index=True)
+
+
+def _overhead_calls(graph: Graph, setup: Setup) -> dict[str, Callable[[], Any]]:
+    cell, shape = Cell("GCN", graph, *setup.scale.widths[0]), (graph.nodes, graph.nodes)
+    model = contestants.ours(cell, contestants.pyg_layer("GCN", cell.width_in, cell.width_out), setup.policy)
+    call = contestants.calls(
+        {"": model}, torch.randn(graph.nodes, cell.width_in), cell.width_out, "inference"
+    )[""]
+    decision, (sources, targets), copy = _decision(model, call), graph.edge_index, graph.edge_index.clone()
+    pattern, options = (
+        build_pattern(targets, sources, shape, Loops.REPLACE),
+        tuple(p.candidate for p in decision.plans),
+    )
+
+    def select() -> None:
+        forget_plans()
+        plans_for(options, decision.problem._replace(graph=graph_features(pattern)), setup.cost_model)
+
+    return {
+        "one call": call,
+        "enumerate and prune": lambda: candidates(expressions.gcn()),
+        "select": select,
+        "sort edges": lambda: build_pattern(targets, sources, shape, Loops.REPLACE),
+        "transpose": lambda: replace(pattern).transposed,
+        "compare contents": lambda: same_contents(graph.edge_index, copy),
+    }
+
+
+def time_overheads(setup: Setup) -> pd.DataFrame:
+    """The work around a GCN layer at the first widths, beside one call of it."""
+    graphs = progress(setup.grid + setup.further, "Overheads")
+    tables = [
+        labelled(setup.compare(_overhead_calls(graph, setup), check=False), **graph.labels)
+        for graph in graphs
+    ]
+    return pd.concat(tables, ignore_index=True)

@@ -1,0 +1,205 @@
+"""What a run measures at each scale, and on which graphs."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.utils import remove_self_loops, to_undirected
+
+from workbench.core.catalogue import DataUnavailableError
+from workbench.core.errors import WorkbenchError, unknown_name
+from workbench.core.timing import compare
+from workbench.gnn.calibration import fit_cost_model
+from workbench.gnn.cost_model import CostModel
+from workbench.gnn.layers.engine import Policy
+from workbench.gnn.loading import catalogue_graphs, is_generated, load_graph
+
+REFERENCE_GRAPHS = ("cora", "pubmed", "github")
+REFERENCE_WIDTHS = ((32, 32), (32, 256), (256, 256), (1024, 32))
+LAYERS = ("GCN", "GAT", "GIN", "SGC", "SGC uncached", "TAGCN", "GraphSAGE")
+PAPER_LAYERS = ("GCN", "GAT")
+MODES = ("inference", "training")
+# With no data, a generated graph of about the same size stands in.
+_STAND_INS = {
+    "cora": "powerlaw-2708-4",
+    "pubmed": "powerlaw-19717-5",
+    "github": "powerlaw-37700-16",
+    "tolokers": "powerlaw-11758-100",
+    "pkustk02": "powerlaw-10800-80",
+}
+
+
+@dataclass(frozen=True)
+class Scale:
+    grid: tuple[str, ...]  # graphs for every layer
+    further: tuple[str, ...]  # graphs for GCN and GAT alone
+    labelled: tuple[str, ...]  # graphs to train on
+    widths: tuple[tuple[int, int], ...]
+    full_layers: tuple[str, ...]  # the others are timed against rivals in inference only
+    models: tuple[tuple[int, int], ...]  # hidden width and number of layers
+    batch_seeds: tuple[int, ...]
+    memory_graph: str
+    calibration_s: float
+    rounds: int | None
+    budget_s: float
+    epochs: int
+    training_seeds: int
+
+
+_SCALES = {
+    "smoke": Scale(
+        grid=("powerlaw-300-6",),
+        further=("mycielski-6",),
+        labelled=("powerlaw-300-6",),
+        widths=((8, 16), (16, 8)),
+        full_layers=PAPER_LAYERS,
+        models=((8, 2), (8, 3)),
+        batch_seeds=(16,),
+        memory_graph="powerlaw-2000-10",
+        calibration_s=0.3,
+        rounds=2,
+        budget_s=0,
+        epochs=10,
+        training_seeds=1,
+    ),
+    "quick": Scale(
+        grid=("cora", "pubmed"),
+        further=(),
+        labelled=("cora", "pubmed"),
+        widths=REFERENCE_WIDTHS,
+        full_layers=PAPER_LAYERS,
+        models=((32, 2), (32, 4), (256, 2)),
+        batch_seeds=(256,),
+        memory_graph="powerlaw-20000-52",
+        calibration_s=8,
+        rounds=6,
+        budget_s=0,
+        epochs=60,
+        training_seeds=1,
+    ),
+    "paper": Scale(
+        grid=REFERENCE_GRAPHS,
+        further=("tolokers", "pkustk02", "mycielski-12", "road-40000"),
+        labelled=("cora", "pubmed"),
+        widths=REFERENCE_WIDTHS,
+        full_layers=LAYERS,
+        models=((32, 2), (32, 3), (32, 4), (32, 8), (256, 2), (1024, 2)),
+        batch_seeds=(32, 512),
+        memory_graph="powerlaw-200000-52",
+        calibration_s=60,
+        rounds=None,
+        budget_s=0.4,
+        epochs=200,
+        training_seeds=3,
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Undirected, unweighted and without self-loops, as in the paper; only then do PyG and DGL agree."""
+
+    name: str
+    source: str  # real or generated
+    data: Data
+    note: str = ""
+
+    @property
+    def nodes(self) -> int:
+        return self.data.num_nodes
+
+    @property
+    def edge_index(self) -> Tensor:
+        return self.data.edge_index
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The columns that name it in a table."""
+        return {"graph": self.name, "input": self.source}
+
+
+@dataclass(frozen=True)
+class Setup:
+    scale: Scale
+    seed: int
+    grid: list[Graph]
+    further: list[Graph]
+    labelled: list[Graph]
+    cost_model: CostModel
+    calibration: pd.DataFrame
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(cost_model=self.cost_model)
+
+    def compare(self, functions: Mapping[str, Callable[[], Any]], **options: Any) -> pd.DataFrame:
+        settings = {"rounds": self.scale.rounds, "budget_s": self.scale.budget_s, "patience_s": 0.25}
+        return compare(functions, seed=self.seed, **settings | options)
+
+
+def prepare(
+    scale: str = "quick", seed: int = 0, graph: str = "", widths: list[list[int]] | None = None
+) -> Setup:
+    """Load the graphs and fit the cost models, in memory: a run neither reads nor writes your calibration.
+
+    Args:
+        graph: a graph of your own, which joins the others.
+        widths: pairs of input and output widths, in place of the scale's.
+    """
+    if scale not in _SCALES:
+        raise unknown_name("scale", scale, _SCALES)
+    if not isinstance(seed, int) or seed < 0:
+        raise WorkbenchError(f"seed must be a whole number from 0, not {seed!r}.")
+    chosen = replace(_SCALES[scale], widths=_checked_widths(widths)) if widths else _SCALES[scale]
+    own = [_load(graph, seed)] if graph and graph not in chosen.grid else []
+    names = dict.fromkeys(chosen.grid + chosen.further + chosen.labelled)
+    graphs = {name: _load(name, seed) if name == graph else _load_or_stand_in(name, seed) for name in names}
+    torch.manual_seed(seed)
+    return Setup(
+        chosen,
+        seed,
+        [graphs[name] for name in chosen.grid] + own,
+        [graphs[name] for name in chosen.further if name != graph],
+        [graphs[name] for name in chosen.labelled],
+        *fit_cost_model(chosen.calibration_s, seed),
+    )
+
+
+def _checked_widths(widths: Any) -> tuple[tuple[int, int], ...]:
+    def is_pair(pair: Any) -> bool:
+        return (
+            isinstance(pair, list | tuple) and len(pair) == 2 and all(type(w) is int and w > 0 for w in pair)
+        )
+
+    if not isinstance(widths, list | tuple) or not all(map(is_pair, widths)):
+        raise WorkbenchError(
+            f"widths takes pairs of positive whole numbers, like [[32, 256]], not {widths!r}."
+        )
+    return tuple(dict.fromkeys(map(tuple, widths)))
+
+
+def _load(name: str, seed: int) -> Graph:
+    data = load_graph(name, seed=seed)
+    data.edge_index = to_undirected(remove_self_loops(data.edge_index)[0], num_nodes=data.num_nodes)
+    if not data.num_edges:
+        raise WorkbenchError(f"{name} has no edges between different nodes, so there is nothing to time.")
+    is_file = not is_generated(name) and name.lower() not in catalogue_graphs()
+    return Graph(
+        Path(name).name if is_file else name.lower(), "generated" if is_generated(name) else "real", data
+    )
+
+
+def _load_or_stand_in(name: str, seed: int) -> Graph:
+    try:
+        return _load(name, seed)
+    except DataUnavailableError as error:
+        print(f"Using the generated {_STAND_INS[name]}: {error}", file=sys.stderr)
+        return replace(
+            _load(_STAND_INS[name], seed), note=f"stands in for {name}; see `workbench data fetch`"
+        )

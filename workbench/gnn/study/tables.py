@@ -1,0 +1,269 @@
+"""The study's tables, from the long tables of timings."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.gnn import expressions
+from workbench.gnn.compositions import candidates
+from workbench.gnn.ir import Expression
+from workbench.gnn.study.contestants import DGL, OURS, OURS_ON_DGL, PYG_DEFAULT
+from workbench.gnn.study.ratios import (
+    best_rival,
+    comparisons,
+    fastest,
+    geomean,
+    geomean_interval,
+    over_best_rival,
+    published,
+    ratio,
+    round_ratios,
+)
+from workbench.gnn.study.selection_speed import TORCH_CHOSEN, TORCH_FIXED
+from workbench.gnn.study.setup import PAPER_LAYERS, Setup
+
+EXPRESSIONS: dict[str, Expression] = {
+    "GCN": expressions.gcn(),
+    "GAT": expressions.gat(),
+    "GIN": expressions.gin(),
+    "SGC": expressions.sgc(),
+    "TAGCN": expressions.tagcn(),
+    "GraphSAGE": expressions.sage(),
+}
+
+
+def _inputs(labels: pd.Series) -> str:
+    return " and ".join(sorted(set(labels), reverse=True))
+
+
+def _by_comparison(times: pd.DataFrame, columns: Callable[[pd.DataFrame], dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {**labels, **columns(rows), "kind": "measured"} for labels, rows in comparisons(times)
+    )
+
+
+def inputs(setup: Setup) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            **graph.labels,
+            "nodes": graph.nodes,
+            "edges": graph.edge_index.shape[1],
+            "largest_degree": int(graph.edge_index[1].bincount().max()),
+            "layers": "all" if graph in setup.grid else "GCN and GAT",
+            "note": graph.note,
+        }
+        for graph in setup.grid + setup.further
+    )
+
+
+def candidate_counts() -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "layer": layer,
+            "expression": str(expression),
+            "enumerated": len(candidates(expression, prune=False)),
+            "kept": len(candidates(expression)),
+        }
+        for layer, expression in EXPRESSIONS.items()
+    )
+
+
+def speedups(times: pd.DataFrame) -> pd.DataFrame:
+    """A row a comparison: ours over the fastest rival in it, and over each library."""
+
+    def columns(rows: pd.DataFrame) -> dict[str, Any]:
+        libraries = {
+            "over_pyg_default": ratio(rows, PYG_DEFAULT),
+            "over_pyg_best": ratio(rows, fastest(rows, "PyG")),
+            "over_dgl": ratio(rows, DGL),
+            "dgl_model_over_dgl": ratio(rows, DGL, OURS_ON_DGL),
+        }
+        return over_best_rival(rows) | libraries
+
+    table = _by_comparison(times, columns)
+    return table.drop(columns=[name for name in table if "over_" in name and table[name].isna().all()])
+
+
+def overall_speedup(times: pd.DataFrame) -> tuple[float, float, float]:
+    """The geomean over the best rival of each comparison, with its interval."""
+    return geomean_interval([round_ratios(rows, best_rival(rows)) for _, rows in comparisons(times)])
+
+
+def on_grid(times: pd.DataFrame, setup: Setup) -> pd.DataFrame:
+    return times[times.graph.isin([graph.name for graph in setup.grid])]
+
+
+def headline(times: pd.DataFrame) -> pd.DataFrame:
+    """Geomeans by layer and mode."""
+    rows = []
+    for (layer, mode), group in times.groupby(["layer", "mode"], sort=False):
+        cells = speedups(group)
+        overall = dict(zip(("over_best_rival", "low", "high"), overall_speedup(group), strict=True))
+        libraries = {name: geomean(cells[name]) for name in cells if name.startswith("over_")}
+        summary = {
+            "worst_cell": cells.speedup.min(),
+            **libraries,
+            "input": _inputs(group.input),
+            "kind": "measured",
+        }
+        rows.append({"layer": layer, "mode": mode, **overall, **summary})
+    return pd.DataFrame(rows)
+
+
+def _pick(rows: pd.DataFrame, selector: str) -> str:
+    return rows.index[rows[f"picked_by_{selector}"]][0]
+
+
+def _baseline(rows: pd.DataFrame) -> str:
+    return rows.index[rows.verdict == "baseline"][0]
+
+
+def reassociation_gain(compositions: pd.DataFrame) -> tuple[float, float, float]:
+    """The chosen association over DGL's, both on torch's operators."""
+    return geomean_interval(
+        [round_ratios(rows, TORCH_FIXED, TORCH_CHOSEN) for _, rows in comparisons(compositions)]
+    )
+
+
+def sources_of_gain(compositions: pd.DataFrame) -> pd.DataFrame:
+    """A row a cell. `reassociation` times `kernels` is `both`, but for timing noise."""
+
+    def columns(rows: pd.DataFrame) -> dict[str, Any]:
+        chosen = _pick(rows, "learned")
+        return {
+            "choice": chosen,
+            "reassociation": ratio(rows, TORCH_FIXED, TORCH_CHOSEN),
+            "kernels": ratio(rows, TORCH_CHOSEN, chosen),
+            "both": ratio(rows, TORCH_FIXED, chosen),
+            "reassociation_on_kernels": ratio(rows, _baseline(rows), chosen),
+        }
+
+    return _by_comparison(compositions[compositions.layer.isin(PAPER_LAYERS)], columns)
+
+
+def table_iii(compositions: pd.DataFrame) -> pd.DataFrame:
+    """Our geomeans over DGL's association, then the published ones."""
+    gains, rows = sources_of_gain(compositions), []
+    for (layer, mode), group in gains.groupby(["layer", "mode"], sort=False):
+        alone = reassociation_gain(
+            compositions[(compositions.layer == layer) & (compositions["mode"] == mode)]
+        )
+        rows.append(
+            {
+                "setting": f"{layer} {mode} over DGL's association, this CPU",
+                **dict(zip(("reassociation", "low", "high"), alone, strict=True)),
+                "largest": group.reassociation.max(),
+                **{name: geomean(group[name]) for name in ("kernels", "both", "reassociation_on_kernels")},
+                "kind": "measured",
+                "source": f"{_inputs(group.input)} graphs",
+            }
+        )
+    paper = published()[published().index.str.match("v1|III|inference|training")]
+    rows += [
+        {"setting": row.claim, "reassociation": row.value, "kind": "published", "source": row.source}
+        for row in paper.itertuples()
+    ]
+    return pd.DataFrame(rows)
+
+
+def _with_published(table: pd.DataFrame, keys: list[str], setting: bool = False) -> pd.DataFrame:
+    paper = published().reindex(keys)
+    source = paper.claim + "; " + paper.source if setting else paper.source
+    return table.assign(published=paper.value.to_numpy(), published_source=source.fillna("").to_numpy())
+
+
+def table_iv(models: pd.DataFrame) -> pd.DataFrame:
+    table = _by_comparison(
+        models, lambda rows: over_best_rival(rows) | {"reassociation": ratio(rows, TORCH_FIXED, TORCH_CHOSEN)}
+    )
+    keys = [f"IV {row.layer} {row.hidden} {row.depth}" for row in table.itertuples()]
+    return _with_published(table, keys, setting=True)
+
+
+def _speedup_by_selector(compositions: pd.DataFrame) -> pd.DataFrame:
+    """For each cell, the speed-up over DGL's association that each selector's pick has on our kernels."""
+    timed = compositions[~compositions.name.isin([TORCH_FIXED, TORCH_CHOSEN])]
+    cell = ["layer", "mode", "graph", "widths"]
+    by_selector = {"optimal": timed.groupby(cell, sort=False).speedup.max()}
+    for selector in ("learned", "analytic", "smaller_width"):
+        by_selector[selector.replace("_", " ")] = (
+            timed[timed[f"picked_by_{selector}"]].set_index(cell).speedup
+        )
+    # With one machine and one system, choosing by either is one choice for all cells.
+    for selector, known in {
+        "widths only": ["widths"],
+        "graph only": ["graph"],
+        "hardware only": [],
+        "system only": [],
+    }.items():
+        group = ["layer", "mode", *known]
+        scores = np.log(timed.speedup).groupby([timed[name] for name in (*group, "name")]).mean()
+        best = set(scores.groupby(level=group).idxmax())
+        is_best = [key in best for key in timed[[*group, "name"]].itertuples(index=False, name=None)]
+        by_selector[selector] = timed[is_best].set_index(cell).speedup
+    return pd.DataFrame(by_selector)
+
+
+def table_vi(compositions: pd.DataFrame) -> pd.DataFrame:
+    """Inference speed-up by selector. Those that see one factor get their best choice in hindsight."""
+    cells = _speedup_by_selector(compositions)
+    table = pd.DataFrame(
+        {
+            "layer": layer,
+            "selector": selector,
+            "speedup": geomean(cells.loc[layer].loc["inference"][selector]),
+        }
+        for layer in PAPER_LAYERS
+        for selector in cells
+    ).assign(input=_inputs(compositions.input), kind="measured")
+    return _with_published(table, [f"VI {row.layer} {row.selector}" for row in table.itertuples()])
+
+
+def regret(compositions: pd.DataFrame) -> pd.DataFrame:
+    """Time lost against the fastest candidate measured, in percent. Timing noise counts against a selector."""
+    cells = _speedup_by_selector(compositions)
+    groups = {
+        f"{layer} {mode}": group
+        for (layer, mode), group in cells.groupby(level=["layer", "mode"], sort=False)
+    }
+    return pd.DataFrame(
+        {
+            "cells_of": name,
+            "cells": len(group),
+            **{
+                f"{selector.replace(' ', '_')}_pct": 100 * (geomean(group.optimal / group[selector]) - 1)
+                for selector in ("learned", "analytic", "smaller width")
+            },
+            "learned_worst_pct": 100 * ((group.optimal / group.learned).max() - 1),
+            "input": _inputs(compositions.input),
+            "kind": "measured",
+        }
+        for name, group in (groups | {"all": cells}).items()
+    )
+
+
+def overheads(times: pd.DataFrame) -> pd.DataFrame:
+    def columns(rows: pd.DataFrame) -> dict[str, Any]:
+        once = rows.median_ms[["select", "sort edges"]].sum() / rows.median_ms["one call"]
+        return {f"{name.replace(' ', '_')}_ms": ms for name, ms in rows.median_ms.items()} | {
+            "select_and_sort_in_calls": once
+        }
+
+    return _by_comparison(times, columns)
+
+
+def floors(times: pd.DataFrame) -> pd.DataFrame:
+    def columns(rows: pd.DataFrame) -> dict[str, Any]:
+        multiply = fastest(rows, "multiply")
+        return {
+            "ours_ms": rows.median_ms[OURS],
+            "multiply_ms": rows.median_ms[multiply],
+            "multiply_gflops": rows.flop[multiply] / rows.median_ms[multiply] / 1e6,
+            "memory_ms": rows.median_ms["memory"],
+            "memory_gb_per_s": rows.bytes["memory"] / rows.median_ms["memory"] / 1e6,
+            "floor_over_ours": max(ratio(rows, multiply), ratio(rows, "memory")),
+        }
+
+    return _by_comparison(times, columns)
