@@ -4,6 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+import workbench
 from workbench import WorkbenchError
 from workbench.core import catalogue
 from workbench.core.catalogue import DataFile, Dataset, DataUnavailableError
@@ -77,6 +78,16 @@ def test_offline_forbids_the_download(server, monkeypatch):
     with pytest.raises(DataUnavailableError, match=r"WORKBENCH_OFFLINE.*workbench data fetch good"):
         catalogue.fetch("good")
     assert server.requests == []
+
+
+def test_a_run_records_the_data_that_it_did_without(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_DATA", str(tmp_path / "mistyped"))
+    run = workbench.start_run("demo", {}, out=tmp_path)
+    catalogue.fetch("good")
+    with pytest.raises(DataUnavailableError, match="mistyped, which is not a folder"):
+        catalogue.fetch("absent")
+    data = workbench.load_run(run.finish()).manifest["data"]
+    assert data == {"good": catalogue.dataset_named("good").sha256, "absent": "absent"}
 
 
 def test_the_users_folder_comes_first_and_is_never_replaced(server, tmp_path, monkeypatch):

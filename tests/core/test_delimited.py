@@ -1,4 +1,9 @@
+import bz2
+import csv
 import gzip
+import io
+import lzma
+import os
 
 import pytest
 from hypothesis import given
@@ -101,3 +106,85 @@ def test_the_size_limit_counts_unpacked_bytes(read, monkeypatch):
     monkeypatch.setattr(text_files, "MAX_TEXT_BYTES", 1000)
     with pytest.raises(WorkbenchError, match="the limit"):
         read(gzip.compress(b"1,2\n" * 999))
+
+
+@pytest.mark.parametrize("header", ["", "src,dst,time\n", "who,whom,when\n"])
+@pytest.mark.parametrize("damage", ["NaN", "", "#DIV/0!", "about 3"])
+def test_a_damaged_first_row_is_not_taken_for_a_header(read, header, damage):
+    table = read(f"{header}ann,bob,{damage}\nbob,cy,2\ncy,ann,3\ncy,bob,4\n")
+    assert len(table.frame) == 4
+    with pytest.raises(WorkbenchError, match=f"line {1 + bool(header)}: column 3"):
+        table.numbers(2)
+
+
+def test_a_row_of_units_does_not_displace_the_header(read):
+    table = read("src,dst,time\nid,id,s\n1,2,3\n2,3,4\n3,4,5\n")
+    assert table.names == ["src", "dst", "time"]
+    with pytest.raises(WorkbenchError, match="line 2: column 3 holds 's'"):
+        table.numbers(2)
+
+
+def test_a_comment_that_mentions_the_columns_is_a_comment(read):
+    table = read("# each line runs src to dst\n1 2\n2 3\n")
+    assert (table.names, len(table.frame)) == (None, 2)
+
+
+def test_points_that_may_group_thousands(read):
+    assert read("1;2;2.000\n2;3;0.5\n3;4;7\n").numbers(2).tolist() == [2, 0.5, 7]
+    assert read("1,2,2.000\n2,3,100\n").numbers(2).tolist() == [2, 100]
+    with pytest.raises(WorkbenchError, match=r"line 1: the point in '2\.000' may mark"):
+        read("1;2;2.000\n2;3;100\n").numbers(2)
+
+
+@pytest.mark.parametrize("pack", [lzma.compress, bz2.compress, lambda content: bz2.compress(content, 1)])
+def test_other_compressions(read, pack):
+    assert read(pack(b"1,2\n3,4\n")).frame.to_numpy().tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(WorkbenchError, match="is a pipe"):
+        read_delimited(tmp_path / "pipe")
+
+
+NAMES = st.text("ab éЖ,;|'\"-.", min_size=1, max_size=5).map(lambda text: f"x{text}y")
+
+
+@given(
+    rows=st.lists(st.tuples(NAMES, NAMES, st.floats(-1e15, 1e15)), min_size=1, max_size=6),
+    delimiter=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    header=st.sampled_from([("src", "dst", "w"), ("SRC", "Dst", "W")]),
+)
+def test_what_the_csv_module_writes_is_read_back(read, rows, delimiter, quoting, header):
+    content = io.StringIO()
+    csv.writer(content, delimiter=delimiter, quoting=quoting).writerows([header, *rows])
+    table = read(content.getvalue())
+    assert list(zip(table.frame[0], table.frame[1], table.numbers(2), strict=True)) == rows
+
+
+@given(st.lists(st.floats(-1e15, 1e15), min_size=1, max_size=6))
+def test_fractions_keep_every_digit(read, values):
+    assert read("".join(f"1 2 {value!r}\n" for value in values)).numbers(2).tolist() == values
+
+
+@given(
+    rows=st.lists(st.lists(st.integers(0, 99).map(str), min_size=3, max_size=3), min_size=4, max_size=8),
+    place=st.tuples(st.integers(0, 3), st.integers(0, 2)),
+    damage=st.sampled_from(["", "NA", "oops", "1 2", '"', "#REF!", "1,2"]),
+    header=st.sampled_from(["", "src,dst,time\n"]),
+)
+def test_a_damaged_cell_is_an_error_and_never_a_lost_row(read, rows, place, damage, header):
+    rows[place[0]][place[1]] = damage
+    with pytest.raises(WorkbenchError, match=rf"table\.txt, line {place[0] + 1 + bool(header)}:"):
+        table = read(header + "".join(",".join(row) + "\n" for row in rows))
+        for column in range(3):
+            table.numbers(column)
+
+
+@given(st.text('01,;\t "#.-ae\n\r', max_size=40), st.sampled_from([None, True, False]))
+def test_any_text_gives_a_table_or_our_error(read, content, header):
+    try:
+        assert read(content, header=header).frame.shape[1] >= 2
+    except WorkbenchError as error:
+        assert "table.txt" in str(error)

@@ -1,7 +1,9 @@
 import csv
+import importlib
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import workbench
 from workbench import WorkbenchError
@@ -36,6 +39,8 @@ def test_a_finished_run_loads_after_a_move(run, tmp_path):
     pd.testing.assert_frame_equal(loaded.tables["numbers"], table, check_exact=True)
     assert loaded.samples["times"].groupby("row").size().tolist() == [6, 6]
     assert loaded.figures["plot"].with_suffix(".pdf").read_bytes().startswith(b"%PDF")
+    with Image.open(loaded.figures["plot"]) as picture:
+        assert picture.width == 8 * 300
     assert "verdict" in loaded.tables["scorecard"]
     assert str(tmp_path) not in json.dumps(loaded.manifest)
 
@@ -67,6 +72,18 @@ def test_the_key_follows_parameters_and_data_but_not_their_order(tmp_path):
     assert key({"a": 1, "b": 2}) == key({"b": 2, "a": 1})
     assert len({key({"a": 1}), key({"a": 2}), key({"a": 1}, "1,3\n")}) == 3
     assert len(list((tmp_path / "demo").iterdir())) == 5
+
+
+def test_a_run_hashes_the_users_own_modules(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_method.py").write_text("WIDTH = 3\n")
+    (tmp_path / "never_imported.py").touch()
+    run = workbench.start_run("demo", {})
+    importlib.import_module("my_method")
+    code = workbench.load_run(run.finish()).manifest["code"]
+    del sys.modules["my_method"]
+    assert [name for name in code if name.startswith("file:")] == ["file:my_method.py"]
 
 
 def test_a_table_lost_to_a_full_disk_blocks_completion(run, monkeypatch):

@@ -1,5 +1,7 @@
+import dataclasses
 import random
 import time
+import types
 
 import numpy as np
 import pandas as pd
@@ -136,3 +138,18 @@ def test_rounding_is_allowed_and_reported():
 def test_bad_arguments(functions, options, cause):
     with pytest.raises(WorkbenchError, match=cause):
         workbench.compare(functions, **options)
+
+
+def test_dataclasses_are_compared_field_by_field():
+    box = dataclasses.make_dataclass("Box", ["corners", "score"])
+    same = {"a": lambda: box(np.ones(4), 0.5), "b": lambda: box(np.ones(4), 0.5 + 1e-9)}
+    assert len(workbench.compare(same, rounds=1)) == 2
+    with pytest.raises(WorkbenchError, match="disagrees"):
+        workbench.compare({**same, "c": lambda: box(np.zeros(4), 0.5)})
+
+
+def test_outputs_that_cannot_be_checked_are_refused():
+    with pytest.raises(WorkbenchError, match="wrap it in list"):
+        workbench.compare({"lazy": lambda: map(str, range(9))})
+    with pytest.raises(WorkbenchError, match="pass check="):
+        workbench.compare({name: lambda: types.SimpleNamespace(x=np.ones(2)) for name in "ab"})

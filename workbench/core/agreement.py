@@ -1,8 +1,9 @@
 """Whether two functions' outputs are the same answer."""
 
+import dataclasses
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,13 @@ def snapshot(output: Any) -> Any:
         return {"index": list(frame.index), "columns": {name: np.array(frame[name]) for name in frame}}
     if isinstance(output, Mapping):
         return {key: snapshot(value) for key, value in output.items()}
+    if dataclasses.is_dataclass(output) and not isinstance(output, type):
+        fields = (field.name for field in dataclasses.fields(output) if field.compare)
+        return {name: snapshot(getattr(output, name)) for name in fields}
+    if isinstance(output, Iterator):  # timing the call would time none of the work
+        raise WorkbenchError(
+            "A function returned an iterator, whose work is not done yet; wrap it in list()."
+        )
     if isinstance(output, list | tuple):
         return [snapshot(value) for value in output]
     if hasattr(output, "toarray"):
@@ -43,7 +51,11 @@ def relative_error(actual: Any, expected: Any, where: str = "output") -> float:
         return max((relative_error(a, e, f"{where}[{i}]") for i, (a, e) in pairs), default=0.0)
     if isinstance(expected, np.ndarray) or isinstance(actual, np.ndarray):
         return _array_error(np.asarray(actual), np.asarray(expected), where)
-    if isinstance(expected, list | dict) or actual != expected:
+    try:
+        differs = isinstance(expected, list | dict) or bool(actual != expected)
+    except (ValueError, RuntimeError, TypeError):
+        raise WorkbenchError(f"{where}, a {type(actual).__name__}, cannot be compared; pass check=") from None
+    if differs:
         raise WorkbenchError(f"{where} is {actual!r:.60}, not {expected!r:.60}")
     return 0.0
 

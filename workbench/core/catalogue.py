@@ -42,6 +42,14 @@ class Dataset:
     def size_bytes(self) -> int:
         return sum(file.size_bytes for file in self.files)
 
+    @property
+    def sha256(self) -> str:
+        return provenance.hash_of([file.sha256 for file in self.files])
+
+
+# What a run records in place of the hash of data that it asked for and had to do without.
+ABSENT = "absent"
+
 
 def _rows(file_name: str) -> list[dict[str, str]]:
     with (shipped_folder("datasets") / file_name).open(encoding="utf-8", newline="") as file:
@@ -77,7 +85,7 @@ def location(dataset: Dataset) -> str:
         paths = ((folder / file.path, file.size_bytes) for file in dataset.files)
         if all(path.is_file() and path.stat().st_size == size_bytes for path, size_bytes in paths):
             return label
-    return "absent"
+    return ABSENT
 
 
 def fetch(name: str) -> list[Path]:
@@ -88,7 +96,7 @@ def fetch(name: str) -> list[Path]:
         _announce_download(dataset, missing)
     paths = [path or _download(dataset, file) for file, path in found.items()]
     provenance.catalogue_files.update(paths)
-    provenance.note_data(dataset.name, provenance.hash_of([file.sha256 for file in dataset.files]))
+    provenance.note_data(dataset.name, dataset.sha256)
     return paths
 
 
@@ -108,10 +116,13 @@ def _local_copy(file: DataFile) -> Path | None:
 
 
 def _unavailable(dataset: Dataset, file: DataFile, why: str) -> DataUnavailableError:
+    provenance.note_data(dataset.name, ABSENT)
+    given = _folders().get("WORKBENCH_DATA")
+    mistyped = f" WORKBENCH_DATA is {given}, which is not a folder." if given and not given.is_dir() else ""
     download = f"run `workbench data fetch {dataset.name}` when online, or " if file.url else ""
     return DataUnavailableError(
         f"{dataset.name} is not on this machine, and {why}. "
-        f"To get it, {download}point WORKBENCH_DATA at a folder that holds {file.path}."
+        f"To get it, {download}point WORKBENCH_DATA at a folder that holds {file.path}.{mistyped}"
     )
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -21,6 +22,7 @@ _DELIMITERS = ("\t", ";", ",", "|", " ")  # of two that fit equally well, the ea
 _SNIFFED_LINES = 1000
 _CHUNK_ROWS = 200_000
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_NO_NUMBER = re.compile(r"n/?a|nan|null|none|[+-]?inf(inity)?|-|\?|#[a-z/0]+[!?]|#n/a", re.IGNORECASE)
 _COMMENT = re.compile(r'"?(#+|%+|//)')
 _SPACED_FIELD = re.compile(r'"((?:[^"]|"")*)"(?!\S)|(\S+)')
 _PLAIN_INTEGER = r"0|-?[1-9][0-9]{0,18}"
@@ -89,6 +91,8 @@ class DelimitedTable:
     def numbers(self, column: int) -> np.ndarray:
         """A column as finite numbers, integers staying exact. A decimal comma is read where unambiguous."""
         written = values = self.frame[column]
+        if self._layout.delimiter == ";":
+            self._refuse_grouping_points(column)
         if values.dtype.kind not in "if":
             values = values.str.replace("\N{MINUS SIGN}", "-")
             has_comma = values.str.contains(",", regex=False).to_numpy(bool)
@@ -104,6 +108,21 @@ class DelimitedTable:
             row = int(bad.argmax())
             raise self.error(row, f"column {column + 1} holds {str(written[row])!r}, not a finite number")
         return values.to_numpy()
+
+    def _refuse_grouping_points(self, column: int) -> None:
+        """Where spreadsheets split by semicolons, 2.000 beside 100 may be two thousand."""
+        if self.frame[column].dtype.kind == "i":
+            return
+        first, has_bare = None, False
+        for number, fields in self._layout.rows():
+            if "." not in fields[column]:
+                has_bare = True
+            elif re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}", fields[column]):
+                first = first or (number, f"the point in {fields[column]!r} may mark decimals or thousands")
+            else:
+                return
+        if first and has_bare:
+            raise _error(self._layout.path, *first)
 
 
 def read_delimited(
@@ -197,9 +216,14 @@ def _sniff(path: Path, encoding: str, header: bool | None, known_names: Collecti
         plain = [row for row in samples[candidate] if not _is_comment(row[1], len(row[1]), text_ids=True)]
         split_share, clean_share, width = _fit(plain)
         # Spaces also turn up inside fields and titles, so they must fit clearly better.
-        scores[candidate] = (split_share > 0.5, clean_share > 0.8, candidate != " ", split_share, width)
+        is_firm = candidate != " "
+        has_header = is_firm and any(
+            len(row) == width and _is_named(row, known_names) for _, row in plain[:20]
+        )
+        scores[candidate] = (split_share > 0.5, has_header, clean_share > 0.8, is_firm, split_share, width)
     delimiter = max(_DELIMITERS, key=lambda candidate: (scores[candidate][-1] > 0, *scores[candidate][:-1]))
     if not scores[delimiter][-1]:
+        list(_records(path, lines, ","))  # raises if an open quote is the cause
         raise WorkbenchError(
             f"{path} holds no rows of two or more fields split by comma, semicolon, tab or spaces."
         )
@@ -215,6 +239,10 @@ def _sample(path: Path, lines: list[tuple[int, str]], delimiter: str) -> list[Ro
     return rows
 
 
+def _is_named(fields: list[str], known_names: Collection[str]) -> bool:
+    return sum(column_key(field) in known_names for field in fields) >= 2
+
+
 def _find_start(
     path: Path,
     encoding: str,
@@ -225,28 +253,43 @@ def _find_start(
     known_names: Collection[str],
 ) -> _Layout:
     """Tell titles, comments and the header from the data."""
-    full = [fields for _, fields in rows if len(fields) == width]
+    full = [row for _, row in rows if len(row) == width and not _is_comment(row, width, text_ids=True)]
     later = full[len(full) // 2 :]
     numeric = [i for i in range(width) if sum(is_number(fields[i]) for fields in later) > len(later) / 2]
     text_ids = 0 not in numeric
 
-    def is_named(fields: list[str]) -> bool:
-        return sum(column_key(field) in known_names for field in fields) >= 2
+    is_named = partial(_is_named, known_names=known_names)
 
     def is_data(fields: list[str]) -> bool:
         if _is_comment(fields, width, text_ids) or is_named(fields):
             return False
-        if numeric:  # one number is enough: a damaged first row must not pass for a header or a title
-            wordy = len(fields) != width and sum(map(is_number, fields)) < len(fields) / 2
-            return not wordy and any(is_number(fields[i]) for i in numeric if i < len(fields))
-        return len(fields) == width
+        if not numeric:
+            return len(fields) == width
+        # One sign of data is enough: a damaged first row must not pass for a header or a title.
+        numbers = [fields[i] for i in numeric if i < len(fields)]
+        if any(map(is_number, numbers)) and (
+            len(fields) == width or sum(map(is_number, fields)) >= len(fields) / 2
+        ):
+            return True
+        is_damaged = len(fields) == width and any(map(_NO_NUMBER.fullmatch, numbers))
+        return is_damaged or (len(fields) <= width and not known_ids.isdisjoint(fields))
 
+    def is_known_header(fields: list[str]) -> bool:
+        return is_named(fields) and len(fields) == width and not _COMMENT.match(fields[0])
+
+    whole = [fields for fields in full if all(is_number(fields[i]) for i in numeric)]
+    known_ids = {field for fields in whole for field in fields if field and not is_number(field)}
     start = next((i for i, (_, fields) in enumerate(rows) if is_data(fields)), len(rows))
     named = next((i for i, (_, fields) in enumerate(rows[:20]) if is_named(fields)), None)
     if named is not None and named > start and not any(is_number(row[0]) for _, row in rows[:named]):
         start = named + 1  # what looked like data was a title such as "Exported, 2024"
+    # Under a header that we know, every row is data, however little it looks the part.
+    start = next((i + 1 for i in reversed(range(start)) if is_known_header(rows[i][1])), start)
     above = _uncommented(rows[start - 1][1]) if start else []
-    is_header = is_named(above) or (len(above) >= width and not _COMMENT.match(rows[start - 1][1][0]))
+    if start and _COMMENT.match(rows[start - 1][1][0]):
+        is_header = is_named(above) and (len(above) == width or delimiter != " ")
+    else:
+        is_header = is_named(above) or len(above) >= width
     if not is_named(above) and delimiter == " " and len(above) != width:
         is_header = False
     names = above if is_header else None
@@ -265,6 +308,8 @@ def _find_start(
     if names is not None:
         width = max(width, len(names))
         names = names if len(names) == width else None if not is_named(names) else names
+    while start < len(rows) and _is_comment(rows[start][1], width, text_ids):
+        start += 1
     first_line = rows[start][0] if start < len(rows) else rows[-1][0] + 1
     return _Layout(path, encoding, delimiter, width, first_line, names, text_ids)
 

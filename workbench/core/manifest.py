@@ -19,6 +19,8 @@ NOTEBOOK_NAME = "notebook.ipynb"
 FOLDER_VARIABLE = "WORKBENCH_RUN_FOLDER"
 
 Manifest = dict[str, Any]
+_TEXT_FIELDS = ("study", "id", "status", "started")
+_MAPPING_FIELDS = ("parameters", "code", "data", "versions", "machine", "tables", "samples", "figures")
 
 
 def checked_name(what: str, name: str) -> str:
@@ -83,10 +85,13 @@ def read_manifest(folder: Path) -> Manifest:
         manifest = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise WorkbenchError(f"{folder} is not a run folder: it has no {FILE_NAME}.") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise WorkbenchError(f"{path} is damaged: {error}.") from error
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
         raise WorkbenchError(f"{path} is damaged: it states no format.")
     if manifest["format"] > FORMAT:
         raise WorkbenchError(f"{path} has format {manifest['format']}; upgrade the workbench to read it.")
+    for names, kind in ((_TEXT_FIELDS, str), (_MAPPING_FIELDS, dict)):
+        if wrong := [name for name in names if not isinstance(manifest.get(name), kind)]:
+            raise WorkbenchError(f"{path} is damaged: its {wrong[0]!r} is missing or of the wrong type.")
     return manifest

@@ -48,10 +48,24 @@ def package_hash(name: str) -> str:
 
 
 def code_hashes(study: str) -> dict[str, str]:
-    """Hashes of the core and the study's package; of every imported study where none has its name."""
+    """Hashes of the core, the study's package, any other imported study and the user's own modules."""
     packages = {path.parent.name for path in PACKAGE_FOLDER.glob("*/__init__.py")} - {"runner"}
-    used = {study} & packages or {name for name in packages if f"workbench.{name}" in sys.modules}
-    return {name: package_hash(name) for name in sorted({"core", *used})}
+    used = {name for name in packages if name in ("core", study) or f"workbench.{name}" in sys.modules}
+    return {**{name: package_hash(name) for name in sorted(used)}, **_own_module_hashes()}
+
+
+def _own_module_hashes() -> dict[str, str]:
+    """The modules imported from the working folder or its `src`, such as a user's method."""
+    here, hashes = Path.cwd(), {}
+    present = {path.name.removesuffix(".py") for root in (here, here / "src") for path in root.glob("*")}
+    present.discard("workbench")
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in present:
+            with suppress(OSError, ValueError, TypeError, KeyError):  # built in, or from somewhere else
+                path = Path(vars(module)["__file__"]).relative_to(here)
+                if "site-packages" not in path.parts:
+                    hashes[f"file:{path.as_posix()}"] = sha256_of(path)
+    return hashes
 
 
 def versions() -> dict[str, str]:

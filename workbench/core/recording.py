@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import sys
@@ -68,15 +67,12 @@ class RunWriter:
         """Save `figures/<name>.png` and `.pdf`, and return the figure for display."""
         if not hasattr(figure, "savefig"):
             raise WorkbenchError(f"Figure {name!r} must be a Matplotlib figure, not {type(figure).__name__}.")
-        from workbench.core.style import styled
+        from workbench.core.style import files_of
 
         self._begin("figure", name)
         files = {suffix: f"figures/{name}.{suffix}" for suffix in ("png", "pdf")}
-        for suffix, relative_path in files.items():
-            content = io.BytesIO()
-            with styled():
-                figure.savefig(content, format=suffix)
-            write_atomically(self.folder / relative_path, content.getvalue())
+        for suffix, content in files_of(figure).items():
+            write_atomically(self.folder / files[suffix], content)
         self._commit("figure", name, {**files, "caption": caption})
         return figure
 
@@ -94,6 +90,8 @@ class RunWriter:
             )
         if "scorecard" not in self._manifest["tables"]:
             self.table("scorecard", scorecard())
+        # Modules imported since the start count too; the others keep the hash that they were loaded with.
+        self._manifest["code"] = {**provenance.code_hashes(self._manifest["study"]), **self._manifest["code"]}
         if self._supervised:
             # The runner has the last word, once the executed notebook is on disk.
             write_manifest(self.folder, {**self._manifest, "status": "finishing"})

@@ -8,6 +8,7 @@ from typing import Any
 import matplotlib as mpl
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
+from PIL import Image
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = (
@@ -21,6 +22,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = (
 )
 COLOUR_OF_KIND = {"measured": BLUE, "simulated": ORANGE, "published": GREY}
 
+_PRINT_DPI = 300
 _SETTINGS: dict[Any, Any] = {
     "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY]),
     "axes.axisbelow": True,
@@ -51,6 +53,17 @@ def png_of(figure: Figure) -> bytes:
     with styled():
         figure.savefig(content, format="png", dpi=90)
     return content.getvalue()
+
+
+def files_of(figure: Figure) -> dict[str, bytes]:
+    """The figure for print, by suffix: a vector PDF, and a 300 dpi PNG that a palette keeps small."""
+    pdf, raster, png = io.BytesIO(), io.BytesIO(), io.BytesIO()
+    with styled():
+        figure.savefig(pdf, format="pdf")
+        figure.savefig(raster, format="png", dpi=_PRINT_DPI, transparent=False)
+    picture = Image.open(raster).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE)
+    picture.save(png, "png", dpi=(_PRINT_DPI, _PRINT_DPI))
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
 
 @contextmanager

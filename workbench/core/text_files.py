@@ -14,7 +14,11 @@ from workbench.core.errors import WorkbenchError
 
 MAX_TEXT_BYTES = 8 * 2**30
 _BLOCK_BYTES = 2**22
-_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_OPENERS: dict[bytes, Any] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
+}
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -26,6 +30,8 @@ _MARKS = {
 @contextmanager
 def _opened(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
     try:
+        if path.is_fifo() or path.is_char_device():  # it is read more than once
+            raise WorkbenchError(f"{path} is a pipe or a device; save its text to a file first.")
         with path.open("rb") as file:
             start = file.read(8)
         if start.startswith(b"PK\x03\x04"):
