@@ -7,10 +7,10 @@ INSTALLED := .venv/.installed
 .PHONY: reproduce lab test test-full lint install
 
 reproduce: $(INSTALLED)
-	$(BIN)/workbench run --scale $(SCALE)
+	$(BIN)/workbench run --scale $(SCALE); status=$$?; $(BIN)/workbench report && exit $$status
 
 lab: $(INSTALLED)
-	$(BIN)/jupyter lab --ip=127.0.0.1 notebooks
+	$(BIN)/workbench lab
 
 test: lint
 	$(BIN)/pytest

@@ -14,6 +14,9 @@ from workbench.core.errors import WorkbenchError
 if TYPE_CHECKING:
     import pandas as pd
 
+    from workbench.runner.studies import Study
+    from workbench.runner.sweep import Result
+
 _PRINTED_ROWS = 30
 
 app = typer.Typer(
@@ -25,6 +28,14 @@ app = typer.Typer(
 )
 data_app = typer.Typer(help="The catalogue of named data.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(data_app, name="data")
+
+Scale = Annotated[str | None, typer.Option(help="smoke, quick (the default) or paper.")]
+Parameters = Annotated[
+    list[str] | None,
+    typer.Option("--parameter", "-p", metavar="NAME VALUE", help="Set a notebook parameter; repeatable."),
+]
+Out = Annotated[Path | None, typer.Option(help="Where run folders go. Default: results/runs.")]
+Timeout = Annotated[float | None, typer.Option(min=0, help="Seconds allowed for each run.")]
 
 
 @app.command("list")
@@ -41,25 +52,21 @@ def list_studies() -> None:
 @app.command()
 def run(
     studies: Annotated[list[str] | None, typer.Argument(help="Names or .ipynb files. Default: all.")] = None,
-    scale: Annotated[str | None, typer.Option(help="smoke, quick (the default) or paper.")] = None,
-    parameter: Annotated[
-        list[str] | None,
-        typer.Option("--parameter", "-p", metavar="NAME VALUE", help="Set a notebook parameter; repeatable."),
-    ] = None,
-    out: Annotated[Path | None, typer.Option(help="Where run folders go. Default: results/runs.")] = None,
-    timeout: Annotated[float | None, typer.Option(min=0, help="Seconds allowed for each study.")] = None,
+    scale: Scale = None,
+    parameter: Parameters = None,
+    out: Out = None,
+    timeout: Timeout = None,
 ) -> None:
     """Run notebooks through papermill, printing each table as it finishes."""
     from workbench.runner.execute import run_study
     from workbench.runner.studies import assign_parameters, find_studies
 
     found = find_studies(studies or [])
-    assigned = assign_parameters(
-        found, _by_name([*(parameter or []), *([f"scale={scale}"] if scale else [])])
-    )
+    assigned = assign_parameters(found, _by_name(parameter, scale))
     exit_code = 0
     for study, parameters in zip(found, assigned, strict=True):
-        print(f"Running {study.name}", flush=True)
+        _say(f"Running {study.name}")
+        _mention_edited_copy(study)
         outcome = run_study(study, parameters, out, math.inf if timeout is None else timeout, _print_table)
         if outcome.status == "complete":
             print(f"\n{study.name}: complete, in {outcome.folder}", flush=True)
@@ -70,6 +77,100 @@ def run(
             raise typer.Exit(130)
         exit_code = 1
     raise typer.Exit(exit_code)
+
+
+@app.command()
+def sweep(
+    study_name: Annotated[str, typer.Argument(metavar="STUDY", help="A name or an .ipynb file.")],
+    grid: Annotated[
+        list[str],
+        typer.Option("--grid", "-g", metavar="NAME=A,B", help="Values to try, as seed=0,1,2; repeatable."),
+    ],
+    scale: Scale = None,
+    parameter: Parameters = None,
+    out: Out = None,
+    timeout: Timeout = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Run as a job array on exclusive nodes.")] = False,
+    time: Annotated[int | None, typer.Option(min=1, help="Slurm: minutes a job. Default: 120.")] = None,
+    partition: Annotated[str | None, typer.Option(help="Slurm: the partition.")] = None,
+    account: Annotated[str | None, typer.Option(help="Slurm: the account to charge.")] = None,
+    qos: Annotated[str | None, typer.Option(help="Slurm: the quality of service.")] = None,
+    constraint: Annotated[str | None, typer.Option(help="Slurm: features that nodes must have.")] = None,
+    gres: Annotated[str | None, typer.Option(help="Slurm: generic resources, as gpu:1.")] = None,
+    mem: Annotated[str | None, typer.Option(help="Slurm: memory a job, as 32G.")] = None,
+    cpus: Annotated[int | None, typer.Option(min=1, help="Slurm: CPUs to use. Default: the node's.")] = None,
+    max_jobs: Annotated[int | None, typer.Option(min=1, help="Slurm: jobs at once. Default: 256.")] = None,
+) -> None:
+    """Run a grid of parameters and merge its tables. Run it again to resume."""
+    from workbench.core.manifest import default_out
+    from workbench.runner.grid import grid_points
+    from workbench.runner.slurm import Cluster, sweep_on_slurm
+    from workbench.runner.studies import find_studies
+    from workbench.runner.sweep import merge, sweep_here
+
+    (study,) = find_studies([study_name])
+    points = grid_points(study, grid, _by_name(parameter, scale))
+    out = (out or default_out()).expanduser().absolute()
+    timeout_s = math.inf if timeout is None else timeout
+    cluster = Cluster(time, partition, account, qos, constraint, gres, mem, cpus, max_jobs)
+    if not slurm and cluster != Cluster():
+        raise WorkbenchError("Slurm's options need --slurm.")
+    _mention_edited_copy(study)
+
+    results, was_interrupted = [], False
+    try:
+        for result in (
+            sweep_on_slurm(study, points, out, timeout_s, cluster, _say)
+            if slurm
+            else sweep_here(study, points, out, timeout_s, _say)
+        ):
+            results.append(result)
+            _print_result(f"{len(results)}/{len(points)}", result)
+            was_interrupted = result.outcome.status == "interrupted"
+    except KeyboardInterrupt:
+        was_interrupted = True
+    for path, table in list(merge(study, points, results, out).items())[:1]:
+        _print_table(path.stem, "", table)
+        _say(f"\nThe merged table is {path}; the study's other tables are merged beside it.")
+    complete = sum(result.outcome.status == "complete" for result in results)
+    reused = sum(result.reused for result in results)
+    _say(f"{complete} of {len(points)} runs are complete ({reused} from before).")
+    if complete < len(points):
+        _say("The same command runs the rest.")
+        raise typer.Exit(130 if was_interrupted else 1)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path | None, typer.Argument(help="A folder of runs. Default: results/runs.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write to. Default: that of the runs.")
+    ] = None,
+) -> None:
+    """Write one HTML page over a folder of runs, and export its tables and figures."""
+    from workbench.core.manifest import default_out
+    from workbench.runner.report.page import EXPORTS_NAME, write_report
+
+    written = write_report((folder or default_out()).expanduser(), out and out.expanduser())
+    for run_folder, why in written.passed_over.items():
+        print(f"Passed over {run_folder}: {why}", file=sys.stderr)
+    if not written.runs:
+        raise WorkbenchError(f"No run is complete and whole; {written.page} lists them.")
+    print(f"Wrote {written.page} (runs: {written.runs}).")
+    print(f"CSV, LaTeX, PNG and PDF files are in {written.page.with_name(EXPORTS_NAME)}.")
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def lab(context: typer.Context) -> None:
+    """Copy the notebooks to ./notebooks, keeping your edits, and open JupyterLab.
+
+    Options go to JupyterLab, as in: workbench lab --no-browser --port 8899
+    """
+    from workbench.runner.lab import copy_notebooks, open_lab
+
+    root = Path.cwd().parent if Path.cwd().name == "notebooks" else Path.cwd()
+    copy_notebooks(root / "notebooks", _say)
+    open_lab(root, context.args)
 
 
 @data_app.command("list")
@@ -98,9 +199,30 @@ def fetch_data(names: Annotated[list[str], typer.Argument(help="Names from `work
     raise typer.Exit(exit_code)
 
 
-def _by_name(assignments: list[str]) -> dict[str, str]:
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _mention_edited_copy(study: Study) -> None:
+    from workbench.runner.studies import edited_copy
+
+    if copy := edited_copy(study):
+        _say(f"This is the notebook as shipped. To run your edited copy, name it: {copy}")
+
+
+def _print_result(position: str, result: Result) -> None:
+    from workbench.runner.wording import assignments
+
+    outcome, start = result.outcome, f"[{position}] {assignments(result.point.varied)}"
+    if outcome.status == "complete":
+        _say(f"{start}: {'already ' if result.reused else ''}complete, in {outcome.folder}")
+    else:
+        print(f"{start}: {outcome.status}: {outcome.cause}", file=sys.stderr, flush=True)
+
+
+def _by_name(assignments: list[str] | None, scale: str | None) -> dict[str, str]:
     given: dict[str, str] = {}
-    for assignment in assignments:
+    for assignment in [*(assignments or []), *([] if scale is None else [f"scale={scale}"])]:
         name, equals, value = assignment.partition("=")
         if not equals:
             raise WorkbenchError(f"Parameter {name} has no value; write -p NAME VALUE.")
@@ -110,16 +232,14 @@ def _by_name(assignments: list[str]) -> dict[str, str]:
 
 
 def _print_table(name: str, caption: str, table: pd.DataFrame) -> None:
+    from workbench.runner.wording import three_digits
+
     text = table.to_string(
-        index=False, max_rows=_PRINTED_ROWS, max_colwidth=60, na_rep="", float_format=_three_digits
+        index=False, max_rows=_PRINTED_ROWS, max_colwidth=60, na_rep="", float_format=three_digits
     )
     print(
         f"\n\n== {name}{f': {caption}' if caption else ''}\n{text if len(table) else '(no rows)'}", flush=True
     )
-
-
-def _three_digits(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def _joined_parameters(arguments: list[str]) -> list[str]:

@@ -21,8 +21,10 @@ from workbench.core.files import write_atomically
 from workbench.core.manifest import FOLDER_VARIABLE, close_run, create_run, read_manifest, write_manifest
 from workbench.core.runs import load_run
 from workbench.core.table_files import read_table
-from workbench.runner.processes import end_marked, new_mark
+from workbench.runner.freshness import named_inputs, request_key
+from workbench.runner.processes import end_marked, kernel_environment, new_mark
 from workbench.runner.studies import Study
+from workbench.runner.wording import run_command
 
 # Held until the end, so that a full disk still has room for the manifest that says so.
 _RESERVE_NAME = ".reserve"
@@ -46,14 +48,23 @@ def run_study(
     out: Path | None = None,
     timeout_s: float = math.inf,
     on_table: TableCallback = lambda name, caption, table: None,
+    slurm: dict[str, Any] | None = None,
 ) -> Outcome:
     """Run a notebook in a fresh kernel. A failure is returned, not raised, so that other studies go on."""
-    defaults = {name: parameter.default for name, parameter in study.parameters.items()}
     folder = None
     with _caught_signals() as signals:
         try:
-            folder, manifest = create_run(study.name, {**defaults, **parameters}, out)
-            write_manifest(folder, {**manifest, "code": {"notebook": study.code_hash}})
+            values = study.with_defaults(parameters)
+            inputs = named_inputs(values)
+            folder, manifest = create_run(study.name, values, out)
+            manifest.update(
+                code={"notebook": study.code_hash},
+                data=inputs,
+                request=request_key(study, parameters),
+                command=run_command(study, parameters),
+                **({"slurm": slurm} if slurm else {}),
+            )
+            write_manifest(folder, manifest)
             write_atomically(folder / _RESERVE_NAME, bytes(_RESERVE_BYTES))
             reporter = _TableReporter(folder, on_table)
             status, cause = _supervise(study, parameters, folder, timeout_s, signals, reporter)
@@ -122,13 +133,13 @@ def _supervise(
         subprocess.Popen(
             [sys.executable, "-P", "-m", "workbench.runner.worker"],
             stdin=subprocess.PIPE,
-            env={**os.environ, FOLDER_VARIABLE: str(folder), mark: "1"},
+            env={**kernel_environment(), FOLDER_VARIABLE: str(folder), mark: "1"},
             pass_fds=[cause_write_fd],
             start_new_session=True,
         ) as worker,
     ):
         os.close(cause_write_fd)
-        job = {"notebook": study.path, "folder": folder, "scratch": scratch, "parameters": parameters}
+        job = {"source": study.source, "folder": folder, "scratch": scratch, "parameters": parameters}
         try:
             assert worker.stdin is not None
             line = json.dumps({**job, "mark": mark, "cause_fd": cause_write_fd}, default=str) + "\n"

@@ -71,7 +71,7 @@ def _parse(text: str, like: Any) -> Any:
         return text
     if like is None:
         try:
-            return json.loads(text)
+            return json.loads(text, parse_constant=int)  # "NaN" stays text
         except ValueError:
             return None if text == "None" else text
     if isinstance(like, bool):

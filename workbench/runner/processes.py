@@ -1,12 +1,26 @@
-"""Ending every process of a run."""
+"""A run's processes: what they inherit, and ending every one."""
 
 import os
 import secrets
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
+from workbench.core.files import PACKAGE_FOLDER, cache_folder
+
 _MARK_PREFIX = "WORKBENCH_PROCESS_OF_"
+
+
+def kernel_environment() -> dict[str, str]:
+    """This process's environment, made to hold in a kernel that starts in another folder."""
+    environment = dict(os.environ)
+    for name in ("WORKBENCH_DATA", "WORKBENCH_CACHE"):
+        if environment.get(name):
+            environment[name] = str(Path(environment[name]).expanduser().absolute())
+    if (PACKAGE_FOLDER / "notebooks").is_dir():  # installed: Numba would keep its kernels in the package
+        environment.setdefault("NUMBA_CACHE_DIR", str(cache_folder().absolute() / "numba"))
+    return environment
 
 
 def new_mark() -> str:

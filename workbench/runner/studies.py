@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from workbench.core.manifest import checked_name
 from workbench.core.provenance import hash_of
 from workbench.runner.parameters import Parameter, parameters_in
 
+START = "start"
+
 
 @dataclass(frozen=True)
 class Study:
@@ -20,17 +23,22 @@ class Study:
     title: str
     parameters: dict[str, Parameter]
     code_hash: str
+    source: str = field(repr=False)  # what runs, so that an edit during a sweep cannot outdate `code_hash`
+
+    def with_defaults(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        return {**{name: parameter.default for name, parameter in self.parameters.items()}, **parameters}
 
 
 def read_study(path: Path) -> Study:
     try:
+        source = path.read_text(encoding="utf-8-sig")
         cells = [
             (cell["cell_type"], "".join(cell["source"]), cell["metadata"].get("tags", []))
-            for cell in json.loads(path.read_bytes())["cells"]
+            for cell in json.loads(source)["cells"]
         ]
     except OSError as error:
         raise WorkbenchError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise WorkbenchError(f"{path} is not a notebook: {error!r}.") from error
     headings = (text for kind, text, _ in cells if kind == "markdown" and text.startswith("#"))
     return Study(
@@ -41,16 +49,32 @@ def read_study(path: Path) -> Study:
             next((text for _, text, tags in cells if "parameters" in tags), ""), path.name
         ),
         code_hash=hash_of([text for kind, text, _ in cells if kind == "code"]),
+        source=source,
     )
+
+
+def shipped_notebooks() -> dict[str, Path]:
+    """By name, the front door first."""
+    paths = sorted(shipped_folder("notebooks").glob("*.ipynb"), key=lambda path: (path.stem != START, path))
+    return {path.stem: path for path in paths}
 
 
 def find_studies(names: Sequence[str] = ()) -> list[Study]:
     """The named studies or `.ipynb` files; with no names, every study that ships."""
-    shipped = {path.stem: path for path in sorted(shipped_folder("notebooks").glob("*.ipynb"))}
+    shipped = shipped_notebooks()
     for name in names:
         if name not in shipped and not name.endswith(".ipynb"):
             raise unknown_name("study", name, shipped)
     return [read_study(shipped.get(name) or Path(name).expanduser()) for name in names or shipped]
+
+
+def edited_copy(study: Study) -> Path | None:
+    """The copy that `workbench lab` made here of a shipped notebook, if its code now differs."""
+    copy = Path("notebooks") / study.path.name
+    with suppress(WorkbenchError):
+        if study.path in shipped_notebooks().values() and read_study(copy).code_hash != study.code_hash:
+            return copy
+    return None
 
 
 def assign_parameters(studies: Sequence[Study], given: Mapping[str, str]) -> list[dict[str, Any]]:

@@ -22,12 +22,12 @@ from workbench.runner.processes import end_marked
 class _Files:
     """papermill's file access, made atomic and kept from formatting the braces in a path."""
 
-    def __init__(self, source: Path, target: Path) -> None:
+    def __init__(self, source: str, target: Path) -> None:
         self._source, self._target = source, target
         self.saved: dict[str, Any] = {"cells": []}
 
     def read(self, _path: str) -> str:
-        return self._source.read_text(encoding="utf-8")
+        return self._source
 
     def write(self, content: str, _path: str) -> None:
         self.saved = json.loads(content)
@@ -51,7 +51,6 @@ def _kernel_manager(scratch: Path) -> type[AsyncKernelManager]:
         """Runs this interpreter, whatever the user's `python3` kernel is, and opens no TCP port."""
 
         def __init__(self, **options: Any) -> None:
-
             super().__init__(
                 kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
                 connection_file=str(scratch / "kernel.json"),
@@ -65,7 +64,7 @@ def _kernel_manager(scratch: Path) -> type[AsyncKernelManager]:
 
 def _execute(job: dict[str, Any]) -> str | None:
     """Run the notebook. Returns why it failed, or None."""
-    files = _Files(Path(job["notebook"]), Path(job["folder"]) / NOTEBOOK_NAME)
+    files = _Files(job["source"], Path(job["folder"]) / NOTEBOOK_NAME)
     papermill_io.register("workbench:", files)
     arguments = ["--HistoryManager.enabled=False"]
     if Path("datasets/catalogue.csv").exists():  # importable from a checkout, it poses as Hugging Face's

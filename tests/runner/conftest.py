@@ -1,0 +1,83 @@
+"""A stub study for sweeps, and the `workbench` command as a user starts it."""
+
+import json
+import subprocess
+import sys
+import time
+
+import nbformat
+import pytest
+
+PARAMETERS = """\
+scale = "quick"  # smoke, quick or paper
+seed = 0
+width = 1
+edges = ""
+"""
+BODY = """\
+import os, time
+from pathlib import Path
+import pandas as pd
+import workbench
+run = workbench.start_run("toy", {"seed": seed, "width": width})
+run.table("headline", pd.DataFrame({"product": [seed * width], "began": [time.time()]}))
+Path(f"began-{seed}").touch()
+while Path(f"hold-{seed}").exists():
+    time.sleep(0.05)
+if Path(f"fail-{seed}").exists():
+    raise ValueError("told to fail")
+run.table("end", pd.DataFrame({"ended": [time.time()]}))
+run.finish()
+"""
+
+
+class Bench:
+    """A working folder with the notebook `toy.ipynb`, whose runs go to `out`."""
+
+    def __init__(self, folder):
+        self.folder, self.out, self.started = folder, folder / "out", []
+        self.write_notebook()
+
+    def write_notebook(self, more=""):
+        code = nbformat.v4.new_code_cell
+        cells = [code(PARAMETERS, metadata={"tags": ["parameters"]}), code(more + BODY)]
+        nbformat.write(nbformat.v4.new_notebook(cells=cells), self.folder / "toy.ipynb")
+
+    def start(self, *arguments):
+        command = [sys.executable, "-m", "workbench", "sweep", "toy.ipynb", "--out", "out", *arguments]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        self.started.append(subprocess.Popen(command, cwd=self.folder, **pipes))
+        return self.started[-1]
+
+    @staticmethod
+    def finish(process):
+        output = process.communicate(timeout=240)[0]
+        assert "Traceback" not in output, output
+        return process.returncode, output
+
+    def sweep(self, *arguments):
+        return self.finish(self.start(*arguments))
+
+    def manifests(self, status=None):
+        found = [json.loads(path.read_text()) for path in sorted(self.out.glob("toy/*/manifest.json"))]
+        return [manifest for manifest in found if status in (None, manifest["status"])]
+
+    def seeds(self, status):
+        return sorted(manifest["parameters"]["seed"] for manifest in self.manifests(status))
+
+    def wait_for(self, name):
+        deadline = time.monotonic() + 120
+        while not (self.folder / name).exists():
+            assert time.monotonic() < deadline, name
+            time.sleep(0.05)
+
+
+@pytest.fixture
+def bench(tmp_path):
+    folder = tmp_path / "Zoë's runs"
+    folder.mkdir()
+    bench = Bench(folder)
+    yield bench
+    for process in bench.started:
+        process.kill()
+        process.wait()

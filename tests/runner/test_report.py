@@ -1,0 +1,214 @@
+import base64
+import json
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench
+from workbench import WorkbenchError
+from workbench.core.scorecard import Claim, scorecard
+from workbench.core.style import new_figure
+from workbench.runner.report import page
+from workbench.runner.report.page import write_report
+from workbench.runner.report.tables import cells_of, latex_of
+
+AWKWARD = r"</table><script>x()</script> {{ 7*7 }} \input{x} 50% a_b & $ # ~ ^ é"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.text, self.tags = "", []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_data(self, data):
+        self.text += f"{data}\t"
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+
+def make_run(out, ours=2.5, scale="quick", label="plain", figure=False, finish=True):
+    run = workbench.start_run("demo", {"scale": scale, "label": label}, out=out)
+    run.table("headline", pd.DataFrame({"label": [label], "speedup": [ours]}), label)
+    run.table("details", pd.DataFrame({"n": [2**60 + 1]}))
+    if figure:
+        picture = new_figure(2, 1)
+        picture.subplots().plot([1, 2])
+        run.figure("curve", picture, label)
+    verdict = "met" if ours > 2 else "missed"
+    claim = Claim(
+        claim="Twice as fast",
+        published=2,
+        source="Table 9",
+        ours=ours,
+        unit="x",
+        verdict=verdict,
+        reason=label,
+    )
+    run.table("scorecard", scorecard([claim]))
+    return run.finish() if finish else run.folder
+
+
+def edit_manifest(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def test_the_page_stands_alone_and_users_text_stays_text(tmp_path):
+    folder = make_run(tmp_path, label=AWKWARD, figure=True)
+    shown = Page(write_report(tmp_path).page)
+    assert shown.text.index("Twice as fast") < shown.text.index("headline")
+    assert AWKWARD in shown.text
+    assert workbench.load_run(folder).manifest["machine"]["cpu"] in shown.text
+    assert str(2**60 + 1) in shown.text
+    assert not {"script", "link", "iframe"} & {tag for tag, _ in shown.tags}
+    links = [value for _, found in shown.tags for name, value in found.items() if name in ("href", "src")]
+    assert all(link.startswith(("data:", "#")) for link in links)
+
+    exports = tmp_path / "exports/demo" / folder.name
+    downloads = {found["download"]: found["href"] for _, found in shown.tags if "download" in found}
+    for name in ("headline.csv", "headline.tex", "curve.png", "curve.pdf"):
+        assert base64.b64decode(downloads[f"demo-{name}"].partition(",")[2]) == (exports / name).read_bytes()
+    assert pd.read_csv(exports / "headline.csv").label[0] == AWKWARD
+
+
+def test_merged_machines_stay_apart_and_the_largest_scale_leads(tmp_path):
+    make_run(tmp_path / "a", 3.25, "paper")
+    make_run(tmp_path / "a", 7.75, "smoke")
+    other = make_run(tmp_path / "b", 1.25)
+    edit_manifest(other, lambda manifest: manifest["machine"].update(id="other", cpu="Other CPU"))
+    both = tmp_path / "moved é"
+    for source, target in (("a", "."), ("b", "."), ("b", "copied twice")):
+        shutil.copytree(tmp_path / source, both / target, dirs_exist_ok=True)
+    write_report(both)
+    report = write_report(both)  # its own exports are no runs
+    assert (report.runs, report.passed_over) == (3, {})
+    opening, _, rest = Page(report.page).text.partition("Command")
+    assert all(text in opening for text in ("3.25", "1.25", "Other CPU", "missed", "2 machines"))
+    assert "7.75" not in opening
+    assert "7.75" in rest
+    assert "timings mean nothing" in rest
+
+
+DAMAGE = {
+    "manifest.json is damaged": lambda folder: (folder / "manifest.json").write_text("{"),
+    "has no manifest.json": lambda folder: (folder / "manifest.json").unlink(),
+    "details.csv does not match": lambda folder: (folder / "tables/details.csv").write_text("n\n1\n"),
+    "curve.pdf is missing": lambda folder: (folder / "figures/curve.pdf").unlink(),
+    "curve.png is cut short": lambda folder: (folder / "figures/curve.png").write_bytes(b"\x89PNG"),
+    "outside it": lambda folder: edit_manifest(
+        folder, lambda m: m["figures"]["curve"].update(png="../x.png")
+    ),
+    "name may hold": lambda folder: edit_manifest(folder, lambda m: m.update(study="../up")),
+    "upgrade": lambda folder: edit_manifest(folder, lambda m: m.update(format=99)),
+    "unfinished": lambda folder: edit_manifest(folder, lambda m: m.update(status="running")),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_damaged_run_is_named_and_passed_over(tmp_path, cause):
+    make_run(tmp_path)
+    damaged = make_run(tmp_path, 7.75, figure=True)
+    DAMAGE[cause](damaged)
+    report = write_report(tmp_path)
+    assert (report.runs, list(report.passed_over)) == (1, [damaged])
+    text = Page(report.page).text
+    assert damaged.name in text
+    assert cause in text
+    assert "7.75" not in text
+
+
+def places_in(value, place=()):
+    children = (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    )
+    return [found for key, child in children for found in [(*place, key), *places_in(child, (*place, key))]]
+
+
+@given(data=st.data(), junk=st.sampled_from([None, 5, "x", [], {}, ["x"], {"x": 1}]))
+def test_no_damage_to_a_manifest_stops_the_report(tmp_path_factory, data, junk):
+    root = tmp_path_factory.mktemp("runs")
+    make_run(root)
+
+    def spoil(manifest):
+        manifest["versions"] = {"python": "3"}
+        *way, last = data.draw(st.sampled_from(places_in(manifest)))
+        for key in way:
+            manifest = manifest[key]
+        manifest[last] = junk
+
+    edit_manifest(make_run(root), spoil)
+    report = write_report(root)
+    assert report.runs >= 1
+    assert report.runs + len(report.passed_over) == 2
+
+
+def test_a_large_folder_keeps_every_runs_headline(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "_FULL_RUNS_BYTES", 1)
+    for ours in (3.25, 7.75):
+        make_run(tmp_path, ours, figure=True)
+    shown = Page(write_report(tmp_path).page)
+    assert all(text in shown.text for text in ("3.25", "7.75", "are left out"))
+    assert [tag for tag, _ in shown.tags].count("img") == 1
+
+
+def test_nothing_of_the_users_is_overwritten(tmp_path, monkeypatch):
+    folder = make_run(tmp_path / "runs")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(WorkbenchError, match="is kept"):
+        write_report(folder)
+    assert (tmp_path / "report.html").read_text() == "mine"
+    assert write_report(folder, tmp_path / "elsewhere").runs == 1
+    assert sorted(path.name for path in folder.iterdir()) == ["manifest.json", "tables"]
+
+
+def test_the_command_names_what_it_passed_over(tmp_path):
+    def report():
+        command = [sys.executable, "-m", "workbench", "report"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert "is not a folder" in report().stderr
+    unfinished = make_run(tmp_path / "results/runs", finish=False)
+    assert report().returncode == 2
+    make_run(tmp_path / "results/runs")
+    done = report()
+    assert done.returncode == 0
+    assert f"{unfinished.name}: unfinished" in done.stderr
+    assert "report.html" in done.stdout
+
+
+TABLE = pd.DataFrame({"a_b": ["[x] <1> --y", "*" + AWKWARD], "ms": [-1.5e-7, float("nan")], "n": [12345, -1]})
+
+
+def test_latex_is_booktabs_with_text_escaped():
+    lines = latex_of(cells_of(TABLE), "one\n\\two").splitlines()
+    assert lines[:5] == [
+        r"% one \two",
+        r"\begin{tabular}{lrr}",
+        r"\toprule",
+        r"a\_b & ms & n \\",
+        r"\midrule",
+    ]
+    assert lines[5] == r"{[}x{]} \textless{}1\textgreater{} -{}-y & $-1.5\times10^{-7}$ & 12345 \\"
+    assert r"\textbackslash{}input\{x\} 50\% a\_b \& \$ \#" in lines[6]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
+def test_pdflatex_takes_the_export(tmp_path):
+    (tmp_path / "table.tex").write_text(latex_of(cells_of(TABLE), AWKWARD), encoding="utf-8")
+    (tmp_path / "paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
+    )
+    subprocess.run(
+        ["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper"], cwd=tmp_path, check=True
+    )

@@ -1,0 +1,105 @@
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from torch import nn
+from torch_geometric import nn as pyg
+
+import workbench
+from workbench import WorkbenchError, gnn, start
+from workbench.core.files import shipped_folder
+from workbench.core.style import new_figure
+from workbench.runner import studies
+from workbench.runner.execute import run_study
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def later_studies(tmp_path, monkeypatch):
+    """Two studies that nothing in the package knows of, one with a guide."""
+    folder = tmp_path / "shipped"
+    folder.mkdir()
+    cell = {"cell_type": "markdown", "source": "# Prune it", "metadata": {}}
+    for name in ("guided", "bare"):
+        (folder / f"{name}.ipynb").write_text(json.dumps({"cells": [cell]}))
+    (folder / "guided.toml").write_text(
+        'purpose = "CNNs"\ncall = "go(model)"\nclasses = ["torch.nn.*.Conv2d"]\nfiles = ["*.onnx"]\n'
+    )
+    monkeypatch.setattr(studies, "shipped_folder", lambda name: folder)
+
+
+def test_a_new_study_appears_with_no_edit(later_studies):
+    assert start.studies().purpose.tolist() == ["Prune it", "CNNs"]
+    best = start.advise(nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU(), nn.Linear(1, 1))).iloc[0]
+    assert best.tolist() == ["guided", True, "it handles 1 Conv2d, and not 1 Linear", "go(model)"]
+    Path("Net.ONNX").touch()
+    assert start.advise("Net.ONNX").study[0] == "guided"
+
+
+def test_the_advice_may_be_none_and_names_the_layers(later_studies):
+    advice = start.advise(nn.LSTM(2, 2)).set_index("study")
+    assert advice.index[0] == "none"
+    assert not advice.fits.any()
+    assert advice.reason["guided"] == "it does not handle 1 LSTM"
+    assert start.advise("owner/model").study[0] == "none"
+
+
+@pytest.mark.parametrize("name", ["models/absent.onnx", "absent", "", Path("owner/model")])
+def test_a_missing_file_is_an_error(name):
+    with pytest.raises(WorkbenchError, match="no file or folder"):
+        start.advise(name)
+
+
+@pytest.mark.parametrize("kind", ["GCNConv", "GATConv", "SAGEConv", "SGConv", "TAGConv", "GATv2Conv"])
+def test_the_gnn_guide_agrees_with_the_library(kind):
+    layer = getattr(pyg, kind)(4, 4)
+    fits = start.advise(layer).set_index("study").fits["gnn"]
+    assert fits == gnn.explain(gnn.optimize(layer)).rewritten.any()
+
+
+def test_every_guide_has_its_notebook_and_loads():
+    assert {path.stem for path in shipped_folder("notebooks").glob("*.toml")} <= set(start.studies().study)
+
+
+def make_run(width, label):
+    run = workbench.start_run("demo", {"width": width, "seed": 0})
+    run.table("headline", pd.DataFrame({"label": [label]}))
+    run.table(f"only {width}", pd.DataFrame({"x": [1]}))
+    run.figure("curve", new_figure(1, 1))
+    return run.finish()
+
+
+def test_two_runs_stand_side_by_side():
+    left, right = make_run(1, "<b>first"), make_run(2, "second")
+    facts = start.side_by_side(left, right)
+    assert facts.loc["parameter width"].tolist() == ["1", "2", "yes"]
+    assert facts.differs["parameter seed"] == ""
+    assert len(start.plot_side_by_side(left, right).axes) == 2
+
+    past = start.past_runs()
+    shown, sides, differences = start.browser(past[past.study == "demo"]).children
+    (left_picker, left_pane), (right_picker, right_pane) = (side.children for side in sides.children)
+    left_picker.value, right_picker.value = (str(folder.relative_to(Path.cwd())) for folder in (left, right))
+    assert "&lt;b&gt;first" in left_pane.value
+    assert "second" in right_pane.value
+    assert "parameter width" in differences.value
+    shown.value = "table only 1"
+    assert "has no table" in right_pane.value
+    shown.value = "figure curve"
+    assert "data:image/png" in right_pane.value
+
+
+def test_the_notebook_gives_a_first_result_and_advice(tmp_path):
+    (study,) = studies.find_studies(["start"])
+    outcome = run_study(study, {"scale": "smoke"}, tmp_path / "out")
+    assert outcome.status == "complete", outcome.cause
+    run = workbench.load_run(outcome.folder)
+    assert run.tables["headline"].name.tolist() == ["PyG", "gnn.optimize"]
+    assert run.tables["headline"].error.max() < 1e-4
+    assert run.tables["advice"].study[0] == "gnn"
+    assert run.manifest["command"] == "workbench run start --scale smoke"
