@@ -1,9 +1,13 @@
 """A stub study for sweeps, and the `workbench` command as a user starts it."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -81,3 +85,42 @@ def bench(tmp_path):
     for process in bench.started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def start_lab(tmp_path):
+    """Starts `workbench lab` apart from the user's Jupyter, and returns its address and token."""
+    servers, runtime = [], tmp_path / "jupyter/runtime"
+    private = {
+        name: str(tmp_path / "jupyter" / name)
+        for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR")
+    }
+    # A user's default kernel, from some other environment, must not be the one that runs.
+    foreign = Path(private["JUPYTER_DATA_DIR"], "kernels/python3/kernel.json")
+    settings = tmp_path / "jupyter/settings/@jupyterlab/notebook-extension/tracker.jupyterlab-settings"
+    for path, content in (
+        (foreign, {"argv": ["false", "{connection_file}"], "display_name": "Other", "language": "python"}),
+        (settings, {"windowingMode": "none"}),  # so that cells out of view are on the page too
+    ):
+        path.parent.mkdir(parents=True)
+        path.write_text(json.dumps(content))
+    private.update(JUPYTER_RUNTIME_DIR=str(runtime), JUPYTERLAB_SETTINGS_DIR=str(settings.parents[2]))
+
+    def start(folder, command=(sys.executable, "-m", "workbench")):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        arguments = [*command, "lab", "--no-browser", "--port", str(port)]
+        servers.append(subprocess.Popen(arguments, cwd=folder, env={**os.environ, **private}))
+        deadline = time.monotonic() + 120
+        while True:
+            with suppress(OSError, ValueError):
+                facts = json.loads((runtime / f"jpserver-{servers[-1].pid}.json").read_text())
+                socket.create_connection(("127.0.0.1", facts["port"])).close()
+                return facts
+            assert servers[-1].poll() is None and time.monotonic() < deadline
+            time.sleep(0.1)
+
+    yield start
+    for server in servers:
+        server.terminate()
+        server.wait(60)

@@ -1,0 +1,123 @@
+"""`workbench lab`, down to real JupyterLab in headless Chromium."""
+
+import re
+import shutil
+import time
+
+import nbformat
+import psutil
+import pytest
+import requests
+from playwright.sync_api import expect, sync_playwright
+
+import workbench
+from workbench.runner import lab
+from workbench.runner.lab import copy_notebooks
+from workbench.runner.studies import START, edited_copy, find_studies, shipped_notebooks
+
+RUN_ALL_MS = 400_000
+OUTPUTS = """root => [...root.querySelectorAll('img, .widget-html-content, .jp-OutputArea')]
+    .map(node => node.src || node.innerHTML).join()"""
+
+
+def test_copies_follow_a_release_unless_edited(tmp_path, monkeypatch):
+    shipped, copies, said = {name: tmp_path / f"{name}.ipynb" for name in "abc"}, tmp_path / "notebooks", []
+    monkeypatch.setattr(lab, "shipped_notebooks", lambda: shipped)
+
+    def release(text):
+        for path in shipped.values():
+            path.write_text(text)
+        copy_notebooks(copies, said.append)
+        return [(copies / path.name).read_text() for path in shipped.values()]
+
+    copies.mkdir()
+    (copies / "c.ipynb").write_text("mine from before")
+    assert release("one") == ["one", "one", "mine from before"]
+    (copies / "b.ipynb").write_text("edited")
+    assert release("one") == ["one", "edited", "mine from before"]
+    assert release("two") == ["two", "edited", "mine from before"]
+    assert any("Kept your" in text and "b.ipynb" in text for text in said)
+
+
+def test_running_by_name_notices_an_edited_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (study,), copy = find_studies([START]), tmp_path / "notebooks/start.ipynb"
+    copy_notebooks(copy.parent, print)
+    assert edited_copy(study) is None
+    copy.write_text(copy.read_text().replace("seed = 0", "seed = 1"))
+    assert edited_copy(study).absolute() == copy
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if chromium is None:
+        pytest.skip("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(
+            executable_path=chromium, args=[loopback_only, "--no-proxy-server"]
+        )
+        yield browser.new_page(viewport={"width": 1400, "height": 1000})
+        browser.close()
+
+
+def move(widget):
+    """Move a widget's first slider one step, or else choose its first list's next entry."""
+    slider = widget.locator(".noUi-handle").first
+    if slider.count():
+        is_at_end = slider.get_attribute("aria-valuenow") == slider.get_attribute("aria-valuemax")
+        slider.press("ArrowLeft" if is_at_end else "ArrowRight")
+    else:
+        choice = widget.locator("select").first
+        choice.select_option(index=choice.evaluate("list => (list.selectedIndex + 1) % list.length"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name == START else pytest.mark.slow) for name in shipped_notebooks()],
+)
+def test_a_notebook_runs_in_jupyterlab_and_its_widgets_answer(tmp_path, start_lab, page, name):
+    folder = tmp_path / "mes études"
+    (folder / "notebooks").mkdir(parents=True)
+    notebook = nbformat.read(shipped_notebooks()[name], 4)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace('scale = "quick"', 'scale = "smoke"')
+    nbformat.write(notebook, folder / f"notebooks/{name}.ipynb")
+
+    server = start_lab(folder)
+    listening = [link for link in psutil.Process(server["pid"]).net_connections() if link.status == "LISTEN"]
+    assert {link.laddr.ip for link in listening} == {"127.0.0.1"}
+    with requests.Session() as stranger:
+        stranger.trust_env = False
+        assert stranger.get(f"{server['url']}api/contents").status_code == 403
+
+    place = "" if name == START else f"lab/tree/notebooks/{name}.ipynb"
+    page.goto(f"{server['url']}{place}?token={server['token']}")
+    expect(page.get_by_text("Python 3 (ipykernel) | Idle")).to_be_visible(timeout=120_000)
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.locator('[data-command="runmenu:run-all"]').click()
+    last_prompt = page.locator(".jp-CodeCell .jp-InputPrompt").last.filter(has_text=re.compile(r"\d"))
+    errors = page.locator('[data-mime-type="application/vnd.jupyter.stderr"]', has_text="Traceback")
+    expect(last_prompt.or_(errors).first).to_be_attached(timeout=RUN_ALL_MS)
+    assert errors.all_inner_texts() == []
+
+    places = [i for i, cell in enumerate(notebook.cells) if "skip-execution" in cell.metadata.get("tags", [])]
+    assert places
+    for place in places:
+        widget = page.locator(".jp-Cell").nth(place).locator(".jupyter-widgets").first
+        widget.scroll_into_view_if_needed()
+        page.wait_for_timeout(1000)  # for its first drawing to arrive
+        before, began = widget.evaluate(OUTPUTS), time.monotonic()
+        move(widget)
+        while widget.evaluate(OUTPUTS) == before:
+            assert time.monotonic() < began + 60
+        print(f"{name}: the widget of cell {place} answered in {time.monotonic() - began:.2f} s")
+
+    height = page.locator(".jp-Notebook .jp-WindowedPanel-viewport").evaluate("node => node.scrollHeight")
+    page.set_viewport_size({"width": 1400, "height": min(height + 200, 16_000)})
+    page.wait_for_timeout(500)
+    page.screenshot(path=tmp_path / f"{name}.png")  # to look at: pytest --basetemp FOLDER
+    (run,) = (folder / "results/runs" / name).iterdir()
+    manifest = workbench.load_run(run).manifest
+    assert (manifest["status"], manifest["parameters"]["scale"]) == ("complete", "smoke")
