@@ -105,7 +105,8 @@ def _flattened(regressor: Any) -> Forest:
 
 def _profile(budget_s: float, rng: random.Random) -> list[tuple[Work, float]]:
     """Works with log(measured / analytic). Each sample's primitives are interleaved, as in a layer."""
-    threads, samples, start = torch.get_num_threads(), [], time.monotonic()
+    threads, start = torch.get_num_threads(), time.monotonic()
+    samples: list[tuple[Work, float]] = []
     noise = torch.rand(2 * _MOST_FLOATS, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
     for part in progress(range(_SLICES), "Calibrating"):
         while (
@@ -166,8 +167,8 @@ def _sparse_jobs(pattern: Pattern, noise: torch.Tensor, rng: random.Random) -> J
         noise[:rows],
         noise[: 2 * rows * attending.heads].view(rows, -1),
     )
-    coefficients = attention.forward(pattern, scores, wide, False, 0.2, for_backward=True)[1]
-    assert coefficients is not None
+    coefficients = noise.new_empty(attending.heads, pattern.entries)
+    attention.forward(pattern, scores, wide, False, 0.2, coefficients=coefficients)
     return {
         work: lambda: sparse.spmm(pattern, None, x, scale),
         work._replace(weighted=True): lambda: sparse.spmm(pattern, values, x),

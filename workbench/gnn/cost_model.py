@@ -180,9 +180,7 @@ def _forest(parts: dict[str, Any]) -> Forest:
     forest = Forest(**{**parts, **arrays})
     nodes = np.concatenate([forest.roots, forest.left, forest.right])
     # Follow every index once, so that damage raises here and not in the middle of a user's model.
-    (
-        np.asarray(feature_vector(Work("spmm", 1, 1)))[forest.feature[nodes]]
-        + forest.threshold[nodes]
-        + forest.value[nodes]
-    )
+    inputs = feature_vector(Work("spmm", 1, 1))
+    (np.asarray(inputs)[forest.feature[nodes]] + forest.threshold[nodes] + forest.value[nodes]).sum()
+    forest.predict(inputs)
     return forest

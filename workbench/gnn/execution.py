@@ -22,7 +22,7 @@ def fits_kernels(tensor: Tensor) -> bool:
 
 @dataclass
 class GraphOperands:
-    """A graph's sparse matrices and diagonals by name, joined over time by what is computed from them alone."""
+    """A graph's sparse matrices and diagonals by name, and whatever has been computed from them alone."""
 
     values: dict[str, Any]
     learned: bool = False  # then they carry gradients, and serve one call only
@@ -99,7 +99,7 @@ def _run_step(
 ) -> Tensor:
     primitives: Any = kernel_primitives if on_kernels else torch_primitives
     left = graph.value(step.left, on_kernels)
-    addend = step.addend and _dense(step.addend, values)
+    addend = None if step.addend is None else _dense(step.addend, values)
     is_last_use = step.addend is not None and step.addend.text in step.frees and step.addend != step.x
     spare = is_last_use and not torch.is_grad_enabled()
     options = {"spare": spare} if on_kernels else {}

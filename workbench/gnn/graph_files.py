@@ -111,7 +111,7 @@ def _id_texts(column: pd.Series) -> pd.Series:
 
 
 def _checked_text_ids(table: DelimitedTable, ids: pd.Series, text_ids: bool) -> pd.Series:
-    """Whole numbers become numbers. A stray word or fraction among them is more likely damage than a node."""
+    """Whole numbers become numbers. A stray word or fraction among them is likelier damage than a node."""
     whole = ids.str.fullmatch(r"0|-?[1-9][0-9]*").to_numpy(bool)
     if whole.all():
         exact = pd.Series(list(map(int, ids)), dtype=object)
@@ -119,11 +119,15 @@ def _checked_text_ids(table: DelimitedTable, ids: pd.Series, text_ids: bool) -> 
     suspect = (ids == "").to_numpy(bool)
     if not text_ids:
         digits = ids.str.fullmatch(r"-?[0-9]+").to_numpy(bool)
-        if digits.mean() > 0.5 or (digits.any() and ids[~digits].isin(_MISSING_IDS).all()) or (not digits.all() and ids.map(is_number).all()):
+        if (
+            digits.mean() > 0.5
+            or (digits.any() and ids[~digits].isin(_MISSING_IDS).all())
+            or (not digits.all() and ids.map(is_number).all())
+        ):
             suspect = ~digits
     if suspect.any():
         rows = len(ids) // 2
-        place = min(np.flatnonzero(suspect), key=lambda place: place % rows)
+        place = min(np.flatnonzero(suspect).tolist(), key=lambda place: place % rows)
         if ids[place] == "":
             raise table.error(place % rows, "an edge lacks its source or its target")
         raise table.error(
@@ -137,9 +141,8 @@ def _as_weights(values: np.ndarray, path: Path) -> torch.Tensor:
         raise WorkbenchError(f"{path} has {values.dtype} values; edge weights must be real numbers.")
     weights = torch.tensor(values.astype(np.float64)).float()
     if not weights.isfinite().all():
-        raise WorkbenchError(
-            f"{path} has the weight {values[int((~weights.isfinite()).nonzero()[0])]}, which float32 cannot hold."
-        )
+        culprit = values.flat[int((~weights.isfinite()).flatten().nonzero()[0])]
+        raise WorkbenchError(f"{path} has the weight {culprit}, which float32 cannot hold.")
     return weights
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workbench.gnn import torch_primitives
 from workbench.gnn.kernels import attention, dense, sparse, zero_skipping
+from workbench.gnn.kernels.buffers import new_floats
 from workbench.gnn.pattern import Pattern
 from workbench.gnn.sparse_matrix import SparseMatrix
 from workbench.gnn.torch_primitives import scaled, summed
@@ -37,7 +38,8 @@ class _Spmm(torch.autograd.Function):
     ) -> Tensor:
         ctx.matrix, ctx.scales = matrix, scales
         ctx.save_for_backward(x if matrix.requires_grad else None)
-        return sparse.spmm(matrix.pattern, values, x, *scales, addend, bias)
+        left, right, own = scales
+        return sparse.spmm(matrix.pattern, values, x, left, right, own, addend, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -155,9 +157,8 @@ class _Attend(torch.autograd.Function):
         shared: bool,
         slope: float,
     ) -> Tensor:
-        out, coefficients = attention.forward(
-            pattern, scores, x, shared, slope, keep, bias, for_backward=True
-        )
+        coefficients = new_floats(scores.shape[1] // 2, pattern.entries)
+        out = attention.forward(pattern, scores, x, shared, slope, keep, bias, coefficients)
         ctx.save_for_backward(scores, x, keep, coefficients)
         ctx.options = pattern, shared, slope
         return out
@@ -191,4 +192,4 @@ def attend(
 ) -> Tensor:
     if _tracked(scores, x, bias):
         return _Attend.apply(scores, x, bias, keep, pattern, shared, slope)
-    return attention.forward(pattern, scores, x, shared, slope, keep, bias)[0]
+    return attention.forward(pattern, scores, x, shared, slope, keep, bias)

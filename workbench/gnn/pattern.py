@@ -94,6 +94,5 @@ def build_pattern_with_torch(
 
 def _out_of_range(edge: int, targets: Tensor, sources: Tensor, shape: tuple[int, int]) -> WorkbenchError:
     nodes = f"{shape[0]} nodes" if shape[0] == shape[1] else f"{shape[1]} sources and {shape[0]} targets"
-    return WorkbenchError(
-        f"Edge {edge} ({int(sources[edge])} -> {int(targets[edge])}) is out of range: the features have {nodes}."
-    )
+    ends = f"{int(sources[edge])} -> {int(targets[edge])}"
+    return WorkbenchError(f"Edge {edge} ({ends}) is out of range: the features have {nodes}.")

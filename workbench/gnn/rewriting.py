@@ -42,7 +42,7 @@ def optimize(model: nn.Module) -> nn.Module:
 
 def optimize_with(model: nn.Module, policy: Policy) -> nn.Module:
     _require_module("optimize", model)
-    twins = {
+    twins: dict[int, Any] = {
         id(module): object.__new__(_twin_class(module))
         for module in model.modules()
         if not _is_shared(module)

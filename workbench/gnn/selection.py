@@ -15,7 +15,7 @@ from workbench.gnn.steps import Step
 from workbench.gnn.trees import Node
 
 _GRAPH_ONLY_PRIMITIVE = {"sddmm": "entry scaling", "merge": "sort"}
-_SKIP_ZEROS_BELOW_DENSITY = 0.4
+SKIP_ZEROS_BELOW_DENSITY = 0.4
 
 
 class Problem(NamedTuple):
@@ -101,7 +101,7 @@ class _Costing:
             size = self.widths[step.x.width] * self.widths[step.result.width] * self._heads(step.result)
             methods += ["tiled"] * (size <= MOST_WEIGHT_ELEMENTS)
             methods += ["skip zeros"] * (
-                step.x.op == "leaf" and self.problem.density < _SKIP_ZEROS_BELOW_DENSITY
+                step.x.op == "leaf" and self.problem.density < SKIP_ZEROS_BELOW_DENSITY
             )
         return methods
 

@@ -4,6 +4,7 @@ Shapes: `scores` is nodes x heads x 2, a node's score as a source and as a targe
 columns for each head or, if `shared`, one block for all. `keep` (heads x entries) is a dropout mask.
 """
 
+import struct
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from workbench.gnn.kernels.buffers import new_floats
 from workbench.gnn.kernels.launch import Kernel, members_for
-from workbench.gnn.kernels.rows import Csr, Dense, dot_rows, multiply_rows, next_rows, plain_finish
+from workbench.gnn.kernels.rows import Csr, Dense, Finish, dot_rows, multiply_rows, next_rows, plain_finish
 from workbench.gnn.kernels.simd import (
     LANES,
     exp,
@@ -31,10 +32,23 @@ from workbench.gnn.kernels.simd import (
     total,
     where_greater,
     zeros1,
+    zeros2,
 )
 from workbench.gnn.pattern import Pattern
+from workbench.gnn.tape import taped
 
-_SAFE_LOGIT = 40.0  # within this, no sum of exponentials overflows or vanishes
+_SAFE_LOGIT = 30.0  # within this, no sum of exponentials overflows or vanishes
+_OVERRUN = 2 * LANES
+
+
+def _bits_of(value: float) -> int:
+    """A kernel takes integers only."""
+    return struct.unpack("i", struct.pack("f", value))[0]
+
+
+@inlined
+def _spread_bits(bits: int) -> Any:
+    return spread(np.int32(bits).view(np.float32), zeros1())
 
 
 @inlined
@@ -68,64 +82,84 @@ def _softmax_row(begin: int, end: int, sources: Any, target: Any, slope: Any, ou
 
 @inlined
 def _softmax_rows(
-    first: int, last: int, indptr: Any, sources: Any, targets: Dense, slope: Any, spare: Any, out: Any
+    first: int, last: int, indptr: Any, sources: Any, targets: Dense, slope: Any, powers: Any, shares: Any
 ) -> None:
-    """Short rows waste most of a vector, so the exponentials are taken in one sweep across the rows."""
+    """A coefficient is its entry's power times its row's share.
+
+    Short rows waste most of a vector, so the exponentials are taken in one sweep across the rows.
+    """
     begin, end, zeros = indptr[first], indptr[last], zeros1()
     for row in range(first, last):
         target = spread(targets.data[row * targets.stride], zeros)
-        store(spare, indptr[row], LANES, target)  # what runs over, the next row overwrites
-        for entry in range(indptr[row] + LANES, indptr[row + 1], LANES):
-            store(spare, entry, LANES, target)
+        store(powers, indptr[row], 2 * LANES, spread(targets.data[row * targets.stride], zeros2()))
+        for entry in range(indptr[row] + 2 * LANES, indptr[row + 1], LANES):
+            store(powers, entry, LANES, target)  # what runs over, the next row overwrites
     extreme = zeros
     for entry in range(begin, end, LANES):
-        raw = load(sources, entry, end - entry, zeros) + load(spare, entry, end - entry, zeros)
+        raw = first_of(
+            end - entry, load(sources, entry, LANES, zeros) + load(powers, entry, LANES, zeros), zeros
+        )
         logits = where_greater(raw, zeros, raw, raw * slope)
         extreme = where_greater(logits * logits, extreme, logits * logits, extreme)
-        store(spare, entry, LANES, exp(logits))
+        store(powers, entry, LANES, exp(logits))
     if largest(extreme) > _SAFE_LOGIT**2:
         for row in range(first, last):
             target = spread(targets.data[row * targets.stride], zeros)
-            _softmax_row(indptr[row], indptr[row + 1], sources, target, slope, out)
+            _softmax_row(indptr[row], indptr[row + 1], sources, target, slope, powers)
+            shares[row] = 1
         return
     for row in range(first, last):
         start, stop = indptr[row], indptr[row + 1]
-        sums = head = load(spare, start, stop - start, zeros)
-        for entry in range(start + LANES, stop, LANES):
-            sums = sums + load(spare, entry, stop - entry, zeros)
-        share = spread(np.float32(1) / total(sums), zeros)
-        store(out, start, stop - start, head * share)
-        for entry in range(start + LANES, stop, LANES):
-            store(out, entry, stop - entry, load(spare, entry, stop - entry, zeros) * share)
+        shares[row] = np.float32(1) / _sum_of(powers, start, stop) if stop > start else 0
+
+
+@inlined
+def _sum_of(values: Any, start: int, stop: int) -> float:
+    """It reads up to two vectors past `stop`, so that most rows need no loop."""
+    zeros = zeros2()
+    sums = first_of(stop - start, load(values, start, 2 * LANES, zeros), zeros)
+    for entry in range(start + 2 * LANES, stop, 2 * LANES):
+        sums = sums + first_of(stop - entry, load(values, entry, 2 * LANES, zeros), zeros)
+    return total(sums)
+
+
+@inlined
+def _scale_rows(first: int, last: int, indptr: Any, values: Any, shares: Any, out: Any) -> None:
+    """It reads and writes up to two vectors past the last row."""
+    for row in range(first, last):
+        share = spread(shares[row], zeros2())
+        for entry in range(indptr[row], indptr[row + 1], 2 * LANES):
+            store(out, entry, 2 * LANES, load(values, entry, 2 * LANES, share) * share)
 
 
 @Kernel
 def _forward(
     team: int, _member: int, rows: int, width: int, heads: int, shared: int, indptr_at: int, columns_at: int,
-    scores: int, slope_at: int, keep: int, x: int, bias: int, coefficients: int, out: int,
+    scores: int, slope_bits: int, keep: int, x: int, bias: int, coefficients: int, out: int,
 ) -> None:  # fmt: skip
-    indptr, columns, slope = ints(indptr_at), ints(columns_at), spread(floats(slope_at)[0], zeros1())
+    indptr, columns, slope = ints(indptr_at), ints(columns_at), _spread_bits(slope_bits)
     first, last = next_rows(team, indptr, rows)
     while first < rows:
         begin, end = indptr[first], indptr[last]
-        buffer = np.empty(2 * (end - begin) + LANES, np.float32)
+        room = end - begin + _OVERRUN
+        buffer = np.empty(2 * room + last - first, np.float32)
         sources = shifted(floats(buffer.ctypes.data), -begin)
-        scratch = shifted(sources, end - begin)
+        weights, shares = shifted(sources, room), shifted(floats(buffer.ctypes.data), 2 * room - first)
         for head in range(heads):
-            by_node = Dense(shifted(floats(scores), 2 * head), 2 * heads)
-            weights = shifted(floats(coefficients), head * indptr[rows])
-            if not present(weights):
-                weights = sources
+            by_node, by_head = Dense(shifted(floats(scores), 2 * head), 2 * heads), head * indptr[rows]
             _gather_source_scores(begin, end, columns, by_node, sources)
             targets = Dense(shifted(by_node.data, 1), by_node.stride)
-            _softmax_rows(first, last, indptr, sources, targets, slope, scratch, weights)
+            _softmax_rows(first, last, indptr, sources, targets, slope, weights, shares)
+            if present(floats(coefficients)):
+                _scale_rows(first, last, indptr, weights, shares, sources)
+                for entry in range(begin, end):
+                    floats(coefficients)[by_head + entry] = sources[entry]
             if present(floats(keep)):
                 for entry in range(begin, end):
-                    scratch[entry] = weights[entry] * floats(keep)[head * indptr[rows] + entry]
-                weights = scratch
+                    weights[entry] *= floats(keep)[by_head + entry]
             at = head * width
             block = Dense(floats(x), width) if shared else Dense(shifted(floats(x), at), heads * width)
-            finish = plain_finish(floats(0), shifted(floats(bias), at))
+            finish = Finish(shares, floats(0), floats(0), shifted(floats(bias), at))
             out_block = Dense(shifted(floats(out), at), heads * width)
             multiply_rows(
                 first, last, width, Csr(indptr, columns, weights, floats(0)), block, finish, out_block
@@ -134,6 +168,7 @@ def _forward(
         first, last = next_rows(team, indptr, rows)
 
 
+@taped
 def forward(
     pattern: Pattern,
     scores: Tensor,
@@ -142,18 +177,17 @@ def forward(
     slope: float,
     keep: Tensor | None = None,
     bias: Tensor | None = None,
-    for_backward: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    """The attended rows and, if `for_backward`, the coefficients before dropout."""
+    coefficients: Tensor | None = None,
+) -> Tensor:
+    """The attended rows. `coefficients`, if given, receives those before dropout."""
     rows, heads = pattern.shape[0], scores.shape[1] // 2
     width = x.shape[1] if shared else x.shape[1] // heads
     out = new_floats(rows, heads * width)
-    coefficients = new_floats(heads, pattern.entries) if for_backward else None
     _forward(
         members_for((pattern.entries + rows) * heads * (width + 16)), rows, width, heads, int(shared),
-        pattern.indptr, pattern.columns, scores, new_floats(1).fill_(slope), keep, x, bias, coefficients, out,
+        pattern.indptr, pattern.columns, scores, _bits_of(slope), keep, x, bias, coefficients, out,
     )  # fmt: skip
-    return out, coefficients
+    return out
 
 
 @inlined
@@ -177,9 +211,10 @@ def _softmax_row_backward(
 @Kernel
 def _backward_by_target(
     team: int, _member: int, rows: int, width: int, heads: int, shared: int, indptr_at: int, columns_at: int,
-    scores: int, slope_at: int, keep: int, x: int, coefficients: int, grad: int, grad_logits: int, grad_scores: int,
+    scores: int, slope_bits: int, keep: int, x: int, coefficients: int, grad: int,
+    grad_logits: int, grad_scores: int,
 ) -> None:  # fmt: skip
-    indptr, columns, slope = ints(indptr_at), ints(columns_at), spread(floats(slope_at)[0], zeros1())
+    indptr, columns, slope = ints(indptr_at), ints(columns_at), _spread_bits(slope_bits)
     first, last = next_rows(team, indptr, rows)
     while first < rows:
         begin, end = indptr[first], indptr[last]
@@ -224,17 +259,14 @@ def _backward_by_source(
     first, last = next_rows(team, indptr, rows)
     while first < rows:
         begin, end = indptr[first], indptr[last]
-        buffer = np.empty(end - begin + LANES, np.float32)
+        buffer = np.empty(end - begin + _OVERRUN, np.float32)
         scratch = shifted(floats(buffer.ctypes.data), -begin)
         for head in range(heads):
             at, by_head = head * width, head * indptr[rows]
             for entry in range(begin, end):
                 scratch[entry] = floats(grad_logits)[by_head + origin[entry]]
             for row in range(first, last):
-                sums = zeros1()
-                for entry in range(indptr[row], indptr[row + 1], LANES):
-                    sums = sums + load(scratch, entry, indptr[row + 1] - entry, zeros1())
-                floats(grad_scores)[2 * (row * heads + head)] = total(sums)
+                floats(grad_scores)[2 * (row * heads + head)] = _sum_of(scratch, indptr[row], indptr[row + 1])
             if not present(floats(grad_x)):
                 continue
             for entry in range(begin, end):
@@ -270,7 +302,7 @@ def backward(
     grad_x = new_floats(*x.shape) if for_x else None
     _backward_by_target(
         members, pattern.shape[0], width, heads, int(shared), pattern.indptr, pattern.columns,
-        scores, new_floats(1).fill_(slope), keep, x, coefficients, grad, grad_logits, grad_scores,
+        scores, _bits_of(slope), keep, x, coefficients, grad, grad_logits, grad_scores,
     )  # fmt: skip
     _backward_by_source(
         members, pattern.shape[1], width, heads, int(shared), transposed.indptr, transposed.columns,

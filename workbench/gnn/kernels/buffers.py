@@ -14,6 +14,7 @@ import torch
 MOST_IDLE_BYTES = 512 * 2**20
 _POOLED_FROM_FLOATS = 2**17
 _ALIGNMENT_FLOATS = 16
+_ANY_FLOATS = torch.from_numpy(np.empty(0, np.float32))
 
 _idle: list[np.ndarray] = []  # the most recently used last
 _lock = threading.Lock()
@@ -48,7 +49,7 @@ def new_floats(*shape: int) -> torch.Tensor:
     """An uninitialised float32 tensor."""
     floats = math.prod(shape)
     if floats < _POOLED_FROM_FLOATS:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
+        return _ANY_FLOATS.new_empty(shape)
     buffer = _take(floats)
     lent = np.ndarray(shape, np.float32, buffer)  # lives exactly as long as the tensor's storage
     weakref.finalize(lent, _give_back, buffer).atexit = False

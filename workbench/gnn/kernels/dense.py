@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from workbench.gnn.kernels.buffers import new_floats
-from workbench.gnn.kernels.launch import Kernel, members_for, next_ticket, own_share
+from workbench.gnn.kernels.launch import Kernel, members_for, next_ticket, own_share, team_size
 from workbench.gnn.kernels.rows import Dense, Finish, finish_block, plain_finish
 from workbench.gnn.kernels.simd import (
     LANES,
+    LINE_FLOATS,
     floats,
     fma,
     inlined,
@@ -25,15 +26,20 @@ from workbench.gnn.kernels.simd import (
     shifted,
     spread,
     store,
+    total,
     zeros1,
     zeros2,
 )
+from workbench.gnn.tape import taped
 
 MOST_WEIGHT_ELEMENTS = 2**21  # each thread packs its own copy of the weight
 _TILE_ROWS = 6  # by 2 registers: 12 accumulators, which fit AVX2's 16 registers
-_CHUNK_ROWS = 16 * _TILE_ROWS
+_CHUNK_FLOATS = 2**15  # of x: long enough for the processor's own prefetching to catch on
+_CHUNKS_PER_MEMBER = 12
+_PREFETCH_FLOATS = 768
 _PANEL_GROUP_FLOATS = 2**16  # as much of the weight as stays in the second-level cache
 _REDUCED_ROWS = 64
+_TWO_COLUMN_CHUNK_ROWS = 512
 
 
 @inlined
@@ -66,6 +72,9 @@ def _tile(
     r0, r1, r2 = row * a.stride, min(row + 1, last) * a.stride, min(row + 2, last) * a.stride
     r3, r4, r5 = min(row + 3, last) * a.stride, min(row + 4, last) * a.stride, min(row + 5, last) * a.stride
     c0 = c1 = c2 = c3 = c4 = c5 = zeros
+    for below in range(_TILE_ROWS, 2 * _TILE_ROWS):  # else a shallow product waits for its stores
+        for line in range(0, lanes, LINE_FLOATS):
+            prefetch(out.data, (row + below) * out.stride + at + line)
     for k in range(depth):
         prefetch(soon, k * _TILE_ROWS)
         b, step = load(panel, k * lanes, lanes, zeros), k * a_step
@@ -122,7 +131,9 @@ def _gemm(
             target = (group * padded + column - column % panel_width) * depth + column % panel_width
             for k in range(depth):
                 packed[target + k * panel_width] = source[k * weight_row_step]
-    first = next_ticket(team) * _CHUNK_ROWS
+    wanted = min(max(16 * _TILE_ROWS, _CHUNK_FLOATS // depth), rows // (_CHUNKS_PER_MEMBER * team_size(team)))
+    chunk_rows = (wanted // _TILE_ROWS + 1) * _TILE_ROWS
+    first = next_ticket(team) * chunk_rows
     while first < rows:
         for group in range(groups):
             at = group * width
@@ -130,13 +141,43 @@ def _gemm(
             finish = Finish(floats(left), floats(0), shifted(floats(addend), at), shifted(floats(bias), at))
             _tiles(
                 a, 1, shifted(packed, group * padded * depth), depth, width,
-                shifted(a.data, _TILE_ROWS * a.stride), a.stride,
-                finish, Dense(shifted(floats(out), at), groups * width), first, min(first + _CHUNK_ROWS, rows),
+                shifted(a.data, max(_PREFETCH_FLOATS, _TILE_ROWS * a.stride)), a.stride,
+                finish, Dense(shifted(floats(out), at), groups * width),
+                first, min(first + chunk_rows, rows),
             )  # fmt: skip
-        first = next_ticket(team) * _CHUNK_ROWS
+        first = next_ticket(team) * chunk_rows
     keep_alive(buffer)
 
 
+@Kernel
+def _two_column_gemm(
+    team: int, _member: int, rows: int, depth: int, groups: int, x: int, columns: int, out: int
+) -> None:
+    """Attention's scores. A tile would be mostly padding, so these are dot products."""
+    zeros, whole = zeros2(), depth - depth % (2 * LANES)
+    first = next_ticket(team) * _TWO_COLUMN_CHUNK_ROWS
+    while first < rows:
+        for group in range(groups):
+            u, v = (
+                shifted(floats(columns), 2 * group * depth),
+                shifted(floats(columns), (2 * group + 1) * depth),
+            )
+            for row in range(first, min(first + _TWO_COLUMN_CHUNK_ROWS, rows)):
+                source, with_u, with_v = shifted(floats(x), (row * groups + group) * depth), zeros, zeros
+                for at in range(0, whole, 2 * LANES):
+                    part = load(source, at, 2 * LANES, zeros)
+                    with_u = fma(part, load(u, at, 2 * LANES, zeros), with_u)
+                    with_v = fma(part, load(v, at, 2 * LANES, zeros), with_v)
+                if whole < depth:
+                    part = load(source, whole, depth - whole, zeros)
+                    with_u = fma(part, load(u, whole, depth - whole, zeros), with_u)
+                    with_v = fma(part, load(v, whole, depth - whole, zeros), with_v)
+                floats(out)[2 * (row * groups + group)] = total(with_u)
+                floats(out)[2 * (row * groups + group) + 1] = total(with_v)
+        first = next_ticket(team) * _TWO_COLUMN_CHUNK_ROWS
+
+
+@taped
 def gemm(
     x: Tensor,
     weight: Tensor,
@@ -149,6 +190,9 @@ def gemm(
     """`diag(left) x weight + addend + bias`. The weight may have any strides."""
     rows, (depth, columns) = x.shape[0], weight.shape
     out = new_floats(rows, columns) if out is None else out
+    if columns == 2 * groups and left is addend is bias is None:
+        _two_column_gemm(members_for(x.numel()), rows, depth, groups, x, weight.t().contiguous(), out)
+        return out
     members = members_for(rows * depth * columns // 4)
     _gemm(
         members, rows, depth, columns // groups, groups, x, weight, *weight.stride(), left, addend, bias, out

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import struct
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -37,7 +38,8 @@ def _call(_context: Any, address: Any, team: Any, member: Any, arguments: Any) -
     """Call a C function. It may take fewer arguments than are passed, as in C the caller clears them."""
 
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        passed = [*values[1:3], *(builder.extract_value(values[3], i) for i in range(arguments.count))]
+        places = (builder.gep(values[3], [ir.IntType(64)(i)]) for i in range(_MOST_ARGUMENTS))
+        passed = [*values[1:3], *map(builder.load, places)]
         function_type = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(passed))
         builder.call(builder.inttoptr(values[0], function_type.as_pointer()), passed)
         return context.get_dummy_value()
@@ -68,22 +70,24 @@ def own_share(team: int, member: int, count: int) -> tuple[int, int]:
 
 
 @numba.njit(nogil=True)
-def _run_member(address: int, team: np.ndarray, member: int, arguments: tuple[int, ...]) -> None:
-    _call(address, team.ctypes.data, member, arguments)
+def _run_member(address: int, team: np.ndarray, member: int, arguments: np.ndarray) -> None:
+    _call(address, team.ctypes.data, member, longs(arguments.ctypes.data))
 
 
 @numba.njit(cache=True, nogil=True)
-def _run_serially(address: int, members: int, arguments: tuple[int, ...]) -> None:
-    team = np.array([0, members])
+def _run_serially(address: int, members: int, packed: bytes) -> int:
+    team, arguments = np.array([0, members]), np.frombuffer(packed, np.int64)
     for member in range(members):
         _run_member(address, team, member, arguments)
+    return team[0]
 
 
 @numba.njit(cache=True, nogil=True, parallel=True)
-def _run_threaded(address: int, members: int, arguments: tuple[int, ...]) -> None:
-    team = np.array([0, members])
+def _run_threaded(address: int, members: int, packed: bytes) -> int:
+    team, arguments = np.array([0, members]), np.frombuffer(packed, np.int64)
     for member in numba.prange(members):
         _run_member(address, team, member, arguments)
+    return team[0]
 
 
 @cache
@@ -106,34 +110,36 @@ def members_for(operations: int) -> int:
 class Kernel:
     """A function `(team, member, *integers)` that each thread of a team runs once.
 
-    Call it as `kernel(members, *arguments)`. A tensor arrives as its address and None as 0. All kernels
-    share one parallel loop, because Numba takes seconds to compile each such loop.
+    Call it as `kernel(members, *arguments)`. A tensor arrives as its address and None as 0, and the call
+    returns the number of tickets drawn. All kernels share one parallel loop, because Numba takes seconds
+    to compile each such loop.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
         self._arity = len(inspect.signature(function).parameters) - 2
-        assert self._arity <= _MOST_ARGUMENTS
+        # Numba takes longer to unbox a tuple than a small kernel runs.
+        self._pack = struct.Struct(f"{self._arity}q{8 * (_MOST_ARGUMENTS - self._arity)}x").pack
 
     @cached_property
     def _compiled(self) -> Any:
         signature = types.void(*[types.int64] * (self._arity + 2))
         return numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
 
-    def __call__(self, members: int, *arguments: torch.Tensor | int | None) -> None:
-        assert len(arguments) == self._arity
-        words = [0 if a is None else a if isinstance(a, int) else a.data_ptr() for a in arguments]
-        padded = (*words, *[0] * (_MOST_ARGUMENTS - self._arity))
+    @cached_property
+    def _address(self) -> int:
+        return self._compiled.address
+
+    def __call__(self, members: int, *arguments: Any) -> int:
+        packed = self._pack(*[0 if a is None else a if type(a) is int else a.data_ptr() for a in arguments])
         if members == 1 or _forked:
-            _run_serially(self._compiled.address, members, padded)
-            return
+            return _run_serially(self._address, members, packed)
         with _thread_pool_guard():
             if members == numba.config.NUMBA_NUM_THREADS:
-                _run_threaded(self._compiled.address, members, padded)
-                return
+                return _run_threaded(self._address, members, packed)
             users_threads = numba.get_num_threads()
             numba.set_num_threads(members)  # else the whole pool would wake, most of it for nothing
             try:
-                _run_threaded(self._compiled.address, members, padded)
+                return _run_threaded(self._address, members, packed)
             finally:
                 numba.set_num_threads(users_threads)

@@ -7,6 +7,7 @@ import numpy as np
 from workbench.gnn.kernels.launch import next_ticket, team_size
 from workbench.gnn.kernels.simd import (
     LANES,
+    LINE_FLOATS,
     floats,
     fma,
     inlined,
@@ -27,7 +28,6 @@ _ROW_COST_ENTRIES = 4  # finishing a row costs about as much as this many entrie
 _CHUNKS_PER_MEMBER = 12
 _MOST_CHUNK_ENTRIES = 16_384
 _PREFETCH_ENTRIES = 8
-_LINE_FLOATS = 16
 
 
 class Csr(NamedTuple):
@@ -89,7 +89,7 @@ def finish_block(sums: Any, finish: Finish, out: Dense, row: int, at: int, count
 @inlined
 def _prefetch_row(like: Any, matrix: Csr, entry: int, end: int, x: Dense, at: int) -> None:
     ahead = matrix.columns[min(entry + _PREFETCH_ENTRIES, end - 1)] * x.stride + at
-    for line in range(0, lanes_of(like), _LINE_FLOATS):
+    for line in range(0, lanes_of(like), LINE_FLOATS):
         prefetch(x.data, ahead + line)
 
 

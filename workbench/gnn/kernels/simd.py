@@ -20,6 +20,7 @@ if _FEATURES is None:
     _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
 HAS_FMA256 = "+avx2" in _FEATURES and "+fma" in _FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8
+LINE_FLOATS = 16  # in a cache line
 
 _F32, _I1, _I32, _I64 = ir.FloatType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
 

@@ -8,6 +8,7 @@ from workbench.gnn.kernels.launch import Kernel, members_for
 from workbench.gnn.kernels.rows import Csr, Dense, Finish, dot_rows, multiply_rows, next_rows
 from workbench.gnn.kernels.simd import floats, ints, present
 from workbench.gnn.pattern import Pattern
+from workbench.gnn.tape import taped
 
 
 @Kernel
@@ -23,6 +24,7 @@ def _spmm(
         first, last = next_rows(team, matrix.indptr, rows)
 
 
+@taped
 def spmm(
     pattern: Pattern,
     values: Tensor | None,

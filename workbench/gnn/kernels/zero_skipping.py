@@ -14,6 +14,7 @@ from workbench.gnn.kernels.launch import Kernel, members_for, next_ticket, own_s
 from workbench.gnn.kernels.rows import Csr, Dense, Finish, multiply_rows
 from workbench.gnn.kernels.simd import (
     LANES,
+    LINE_FLOATS,
     append_nonzeros,
     floats,
     fma,
@@ -33,6 +34,7 @@ from workbench.gnn.kernels.simd import (
     zeros2,
     zeros4,
 )
+from workbench.gnn.tape import taped
 
 _CHUNK_ROWS = 32
 _PREFETCH_FLOATS = 1024
@@ -43,7 +45,7 @@ _SAMPLED_ROWS = 16
 def _compress_by_bits(row: Any, depth: int, columns: Any, values: Any, count: int) -> int:
     """Append a row's non-zeros to `columns` and `values`, and return the new count."""
     for at in range(0, depth, 4 * LANES):
-        for line in range(0, 4 * LANES, 16):
+        for line in range(0, 4 * LANES, LINE_FLOATS):
             prefetch(row, at + line + _PREFETCH_FLOATS)
         bits = nonzero_bits(load(row, at, depth - at, zeros4()))
         while bits:
@@ -96,6 +98,7 @@ def _gemm(
     keep_alive(buffer)
 
 
+@taped
 def gemm(
     x: Tensor,
     weight: Tensor,

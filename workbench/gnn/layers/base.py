@@ -15,6 +15,7 @@ from torch_geometric.nn import Linear as PygLinear
 from workbench.gnn.compositions import Candidate
 from workbench.gnn.graph_cache import Structure, find_structure
 from workbench.gnn.layers.engine import Engine
+from workbench.gnn.layers.replay import signature_of
 from workbench.gnn.layers.sparse_inputs import build_from_sparse, sparse_parts
 from workbench.gnn.pattern import MOST_ENTRIES
 from workbench.gnn.sparse_matrix import SparseMatrix
@@ -48,14 +49,20 @@ class Rewritten:
         if not torch.compiler.is_compiling():
             try:
                 _check_mode()
-                self.check_options()
-                out = fast(*arguments)
+                out = self._replayed_or_run(fast, arguments)
             except UnhandledError as reason:
                 self._engine.fallback_reason = str(reason)
             else:
                 self._engine.fallback_reason = None
                 return out
         return super().forward(*arguments)  # type: ignore[misc]
+
+    def _replayed_or_run(self, fast: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        signature, replayer = signature_of(arguments), self._engine.replayer
+        if signature is not None and (out := replayer.replay(self, signature, arguments)) is not None:
+            return out
+        self.check_options()
+        return fast(*arguments) if signature is None else replayer.run(self, fast, signature, arguments)
 
     def _features(self, x: Any) -> Features:
         require(
@@ -106,11 +113,15 @@ class Rewritten:
     def _split_mlp(
         self, mlp: Any, x: Features
     ) -> tuple[tuple[Tensor, Tensor | None] | None, Callable[[Tensor], Any]]:
-        """An MLP's first matrix and bias, if it starts with a plain linear layer, and the rest as a function."""
+        """An MLP's first matrix and bias, if it starts with a plain linear layer, and the rest of it."""
 
         def run_sequence(hidden: Tensor) -> Any:
+            is_ours = True  # nobody else has seen `hidden`, so it may be overwritten
             for module in list(mlp)[1:]:
-                hidden = self._apply_linear(module, hidden)
+                if is_ours and type(module) is nn.ReLU and not has_hooks(module):
+                    hidden, is_ours = hidden.relu_(), False
+                else:
+                    hidden, is_ours = self._apply_linear(module, hidden), is_plain_linear(module)
             return hidden
 
         if is_plain_linear(mlp):

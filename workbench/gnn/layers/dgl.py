@@ -1,6 +1,7 @@
 """DGL's layers, rewritten. Imported only for a model that has some."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ class _RewrittenDgl(Rewritten):
                 edge_weight.squeeze(1) if is_column else edge_weight, x, sources.shape, "edge_weight"
             )
         structure = self._engine.structure(
-            ("dgl", shape), (targets, sources), lambda *ends: build_pattern(*ends, shape)
+            ("dgl", shape), (targets, sources), partial(build_pattern, shape=shape)
         )
         if not getattr(self, "_allow_zero_in_degree", True):
             require(not structure.has_empty_rows, "a node has no incoming edge, which DGL refuses")
@@ -130,6 +131,8 @@ class GraphConv(_RewrittenDgl, dglnn.GraphConv):
 
 
 class SGConv(_RewrittenDgl, dglnn.SGConv):
+    _cached_h: Any
+
     def forward(self, graph: Any, feat: Any, edge_weight: Any = None) -> Tensor:
         return self._fast_or_original(self._fast, graph, feat, edge_weight)
 

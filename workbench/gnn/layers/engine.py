@@ -17,9 +17,11 @@ from workbench.gnn.graph_cache import Structure, find_structure, private_copy
 from workbench.gnn.graph_features import GraphFeatures, rounded
 from workbench.gnn.kernels.indexing import same_contents
 from workbench.gnn.kernels.zero_skipping import sampled_density
+from workbench.gnn.layers.replay import Replayer
 from workbench.gnn.pattern import Pattern, as_constants
-from workbench.gnn.selection import Plan, Problem, plans_for
+from workbench.gnn.selection import SKIP_ZEROS_BELOW_DENSITY, Plan, Problem, plans_for
 from workbench.gnn.sparse_matrix import SparseMatrix
+from workbench.gnn.tape import taped
 
 _KEPT_GRAPHS = 2  # training and validation, say
 _CALLS_PER_LASTING_GRAPH = 100
@@ -57,9 +59,9 @@ class Engine:
     policy: Policy = field(default_factory=Policy)
     graphs: list[PreparedGraph] = field(default_factory=list)
     feature_structures: list[Structure] = field(default_factory=list)
-    pinned: tuple[Any, Any, PreparedGraph] | None = (
-        None  # PyG's own cache, the features it fits, our form of it
-    )
+    # PyG's own cache, the features that it fits, and our form of it
+    pinned: tuple[Any, Any, PreparedGraph] | None = None
+    replayer: Replayer = field(default_factory=Replayer)
     decision: Decision | None = None
     fallback_reason: str | None = None
 
@@ -137,17 +139,17 @@ class Engine:
         on_kernels = self.policy.kernels and fits_kernels(x.values if stored_sparse else x)
         if stored_sparse:
             rows, width_in = x.pattern.shape
-            density = x.pattern.entries / (rows * width_in)
+            density = rounded(x.pattern.entries / (rows * width_in), 2)
         else:
             width_in = x.shape[1]
-            density = sampled_density(x) if on_kernels and width_in >= _SKIP_ZEROS_FROM_WIDTH else 1.0
+            density = _rounded_density(x) if on_kernels and width_in >= _SKIP_ZEROS_FROM_WIDTH else 1.0
         problem = Problem(
             graph,
             width_in,
             width_out,
             call.heads,
             frozenset(trained + _trained(call.operands) if torch.is_grad_enabled() else ()),
-            rounded(density, 2),
+            density,
             stored_sparse,
             on_kernels,
             torch.get_num_threads(),
@@ -161,6 +163,12 @@ class Engine:
         return Decision(
             plans, {plan.candidate.name: plan for plan in reversed(plans)}[forced], problem, model
         )
+
+
+@taped
+def _rounded_density(x: Tensor) -> float:
+    density = sampled_density(x)
+    return rounded(density, 2) if density < SKIP_ZEROS_BELOW_DENSITY else 1.0
 
 
 def _execute(decision: Decision, operands: GraphOperands, call: Call) -> Tensor:

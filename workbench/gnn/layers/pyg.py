@@ -38,6 +38,7 @@ _HOOKS = [
     for when in ("pre_", "")
 ]
 _REPLACEABLE_METHODS = {"message", "aggregate", "message_and_aggregate", "update", "edge_update"}
+_FEWEST_MULTIPLICATIONS = 2**25  # a lone product smaller than this is done sooner than planned
 
 
 class _RewrittenPyg(Rewritten):
@@ -73,6 +74,8 @@ class _RewrittenPyg(Rewritten):
 
 
 class GCNConv(_RewrittenPyg, pyg.GCNConv):
+    _cached_edge_index: Any
+
     def forward(self, x: Any, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         return self._fast_or_original(self._fast, x, edge_index, edge_weight)
 
@@ -100,7 +103,7 @@ class GCNConv(_RewrittenPyg, pyg.GCNConv):
         )
 
     def _cached_graph(self, edge_index: Any, edge_weight: Tensor | None, x: Features) -> PreparedGraph:
-        """PyG's own cache stays the truth, so resetting, copying and saving the layer act as they do there."""
+        """PyG's own cache stays the truth, so resetting, copying and saving act as they do there."""
         require(isinstance(edge_index, Tensor), f"the graph is a {type(edge_index).__name__}")
         like, nodes, cache = sample_of(x), shape_of(x)[0], self._cached_edge_index
         pinned, fit = self._engine.pinned, (nodes, like.dtype, like.device)
@@ -115,14 +118,19 @@ class GCNConv(_RewrittenPyg, pyg.GCNConv):
                 )
             self._cached_edge_index = cache
         else:
-            graph = self._unnormalised(*cache, x)
+            graph = self._unnormalised(cache[0], cache[1], x)
             require(not graph.operands.learned, "cached edge weights need a gradient")
         self._engine.pinned = cache, fit, graph
         return graph
 
 
 class SGConv(_RewrittenPyg, pyg.SGConv):
+    _cached_x: Any
+
     def forward(self, x: Any, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
+        propagated = self._cached_x
+        if propagated is not None and propagated.numel() * self.out_channels < _FEWEST_MULTIPLICATIONS:
+            return self.lin(propagated.detach())
         return self._fast_or_original(self._fast, x, edge_index, edge_weight)
 
     def candidates(self) -> tuple[Candidate, ...]:

@@ -35,7 +35,7 @@ _LABEL_OF_OP = {
 
 
 def _draw_tree(axes: Axes, root: Node) -> None:
-    """Operands along the bottom. A common sub-expression is drawn once, with a dashed line from its next use."""
+    """Operands along the bottom. A shared sub-expression is drawn once; its next use is a dashed line."""
     places: dict[Node, tuple[float, float]] = {}
     slots = itertools.count()
 

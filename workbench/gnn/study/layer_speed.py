@@ -120,7 +120,7 @@ def _floor_calls(cell: Cell, setup: Setup) -> dict[str, Callable[[], Any]]:
 
 
 def time_floors(setup: Setup) -> pd.DataFrame:
-    """Our forward pass beside the dense multiply alone, and beside reading the inputs and writing the output."""
+    """Our forward pass beside the dense multiply alone, and beside its reading and writing alone."""
     on_grid = [cell for cell in cells(setup, PAPER_LAYERS) if cell.graph in setup.grid]
     tables = []
     for cell in progress(on_grid, "Floors"):

@@ -6,6 +6,7 @@ import resource
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -27,7 +28,7 @@ def _peak_gb() -> float:
 
 def _measure(graph_name: str) -> None:
     graph = load_graph(graph_name)
-    layer = optimize(GATConv(_HEADS * _WIDTH, _WIDTH, heads=_HEADS))
+    layer: Any = optimize(GATConv(_HEADS * _WIDTH, _WIDTH, heads=_HEADS))
     x, optimizer = (
         torch.randn(graph.num_nodes, _HEADS * _WIDTH, requires_grad=True),
         torch.optim.Adam(layer.parameters()),

@@ -1,4 +1,4 @@
-"""Every composition timed: what re-association gives alone, how well it is chosen, and what choosing costs."""
+"""Every composition timed: what re-association gives, how well it is chosen, and what choosing costs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +26,8 @@ TORCH_FIXED, TORCH_CHOSEN = "torch operators, DGL's association", "torch operato
 
 def _decision(model: Bound, call: Callable[[], Any]) -> Decision:
     call()
-    return model.layer._engine.decision
+    layer: Any = model.layer
+    return layer._engine.decision
 
 
 def _time_cell(cell: Cell, mode: str, setup: Setup) -> pd.DataFrame:
@@ -62,7 +63,7 @@ def _time_cell(cell: Cell, mode: str, setup: Setup) -> pd.DataFrame:
 
 
 def time_compositions(setup: Setup) -> pd.DataFrame:
-    """Each candidate on our kernels, and for GCN and GAT two on torch's operators. DGL's association is the baseline."""
+    """Each candidate on our kernels, over DGL's association. GCN and GAT also run on torch's operators."""
     chosen = [cell for cell in cells(setup) if cell.layer != "SGC" and cell.layer in setup.scale.full_layers]
     jobs = [
         (cell, mode) for cell in chosen for mode in MODES if mode == "inference" or cell.layer in PAPER_LAYERS

@@ -139,7 +139,11 @@ class Setup:
         return Policy(cost_model=self.cost_model)
 
     def compare(self, functions: Mapping[str, Callable[[], Any]], **options: Any) -> pd.DataFrame:
-        settings = {"rounds": self.scale.rounds, "budget_s": self.scale.budget_s, "patience_s": 0.25}
+        settings: dict[str, Any] = {
+            "rounds": self.scale.rounds,
+            "budget_s": self.scale.budget_s,
+            "patience_s": 0.25,
+        }
         return compare(functions, seed=self.seed, **settings | options)
 
 

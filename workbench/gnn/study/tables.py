@@ -222,7 +222,7 @@ def table_vi(compositions: pd.DataFrame) -> pd.DataFrame:
 
 
 def regret(compositions: pd.DataFrame) -> pd.DataFrame:
-    """Time lost against the fastest candidate measured, in percent. Timing noise counts against a selector."""
+    """Time lost against the fastest candidate measured, in percent. Noise counts against a selector."""
     cells = _speedup_by_selector(compositions)
     groups = {
         f"{layer} {mode}": group
