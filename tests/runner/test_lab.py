@@ -116,6 +116,7 @@ def test_a_notebook_runs_in_jupyterlab_and_its_widgets_answer(tmp_path, start_la
 
     height = page.locator(".jp-Notebook .jp-WindowedPanel-viewport").evaluate("node => node.scrollHeight")
     page.set_viewport_size({"width": 1400, "height": min(height + 200, 16_000)})
+    page.locator(".jp-Cell").first.scroll_into_view_if_needed()
     page.wait_for_timeout(500)
     page.screenshot(path=tmp_path / f"{name}.png")  # to look at: pytest --basetemp FOLDER
     (run,) = (folder / "results/runs" / name).iterdir()
