@@ -15,6 +15,7 @@ from PIL import Image
 
 import workbench
 from workbench import WorkbenchError
+from workbench.core import machine, recording
 from workbench.core.delimited import read_delimited
 from workbench.core.style import new_figure, styled
 
@@ -100,6 +101,23 @@ def test_a_table_lost_to_a_full_disk_blocks_completion(run, monkeypatch):
         run.finish()
     assert list(workbench.load_run(run.folder).tables) == ["first"]
     assert os.listdir(run.folder / "tables") == ["first.csv"]  # noqa: PTH208
+
+
+def test_a_cell_run_again_after_the_end_shows_its_table_and_changes_nothing(run, monkeypatch, capsys):
+    before = (run.finish() / "manifest.json").read_bytes()
+    monkeypatch.setattr(recording, "_shell", object)
+    assert run.table("late", pd.DataFrame({"x": [1]})).x.tolist() == [1]
+    assert "is not saved" in capsys.readouterr().out
+    assert (run.folder / "manifest.json").read_bytes() == before
+
+
+def test_a_gpu_makes_it_another_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_GPU_FOLDER", tmp_path)
+    without = machine.machine_facts()
+    (tmp_path / "0000:01:00.0").mkdir()
+    (tmp_path / "0000:01:00.0/information").write_text("Model: \t\t NVIDIA H100\nIRQ:   \t\t 16\n")
+    assert machine.machine_facts()["gpus"] == ["NVIDIA H100"]
+    assert machine.machine_facts()["id"] != without["id"]
 
 
 def test_misuse_is_named(run, tmp_path):

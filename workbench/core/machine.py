@@ -12,17 +12,18 @@ import psutil
 
 # These change timings, so a manifest records the ones that are set.
 _TIMING_SETTINGS = ("OMP_", "GOMP_", "MKL_", "OPENBLAS_", "NUMBA_NUM_", "NUMBA_THREADING_", "MALLOC_", "THP_")
+_GPU_FOLDER = Path("/proc/driver/nvidia/gpus")
 
 
-def _read(path: str) -> str:
+def _read(path: str | Path) -> str:
     try:
         return Path(path).read_text()
     except OSError:
         return ""
 
 
-def _cpu_field(name: str) -> str:
-    for line in _read("/proc/cpuinfo").splitlines():
+def _field(name: str, path: str | Path = "/proc/cpuinfo") -> str:
+    for line in _read(path).splitlines():
         key, _, value = line.partition(":")
         if key.strip() == name:
             return value.strip()
@@ -44,16 +45,18 @@ def usable_cores() -> int:
 
 def machine_facts() -> dict[str, Any]:
     """The hardware and system, with their hash as `id`. It holds no host or user name."""
-    flags = _cpu_field("flags").split()
+    flags = _field("flags").split()
     facts: dict[str, Any] = {
-        "cpu": _cpu_field("model name") or platform.processor() or platform.machine(),
-        "cpu_model": "/".join(_cpu_field(name) for name in ("vendor_id", "cpu family", "model")).strip("/"),
+        "cpu": _field("model name") or platform.processor() or platform.machine(),
+        "cpu_model": "/".join(_field(name) for name in ("vendor_id", "cpu family", "model")).strip("/"),
         "vector_isa": next((name for name in ("avx512f", "avx2") if name in flags), ""),
         "architecture": platform.machine(),
         "cores": usable_cores(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30),
         "system": platform.system(),
     }
+    if gpus := sorted(_field("Model", path) for path in _GPU_FOLDER.glob("*/information")):
+        facts["gpus"] = gpus
     return {**facts, "id": hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]}
 
 

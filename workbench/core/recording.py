@@ -54,7 +54,8 @@ class RunWriter:
             check_scorecard(frame)
         has_labels = any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index)
         frame = frame.reset_index(drop=not (has_labels and len(frame)))
-        self._begin("table", name)
+        if not self._begin("table", name):
+            return frame.drop(columns=SAMPLES_COLUMN, errors="ignore")
         self._manifest["samples"].pop(name, None)
         if SAMPLES_COLUMN in frame.columns:
             samples = _long_samples(frame.pop(SAMPLES_COLUMN))
@@ -69,7 +70,8 @@ class RunWriter:
             raise WorkbenchError(f"Figure {name!r} must be a Matplotlib figure, not {type(figure).__name__}.")
         from workbench.core.style import files_of
 
-        self._begin("figure", name)
+        if not self._begin("figure", name):
+            return figure
         files = {suffix: f"figures/{name}.{suffix}" for suffix in ("png", "pdf")}
         for suffix, content in files_of(figure).items():
             write_atomically(self.folder / files[suffix], content)
@@ -102,10 +104,15 @@ class RunWriter:
         provenance.open_runs.discard(self)
         return self.folder
 
-    def _begin(self, what: str, name: str) -> None:
-        if self._finished:
+    def _begin(self, what: str, name: str) -> bool:
+        """Whether to save. Someone who edits a cell after Run All should still see its result."""
+        if not self._finished:
+            self._unsaved.add(f"{what} {checked_name(what, name)}")
+            return True
+        if self._supervised or _shell() is None:
             raise WorkbenchError(f"This run is finished; call start_run again to save {what} {name!r}.")
-        self._unsaved.add(f"{what} {checked_name(what, name)}")
+        print(f"This run is finished, so {what} {name!r} is not saved. Run all cells to make a new run.")
+        return False
 
     def _commit(self, what: str, name: str, entry: dict[str, Any]) -> None:
         self._manifest[f"{what}s"][name] = entry
@@ -114,7 +121,7 @@ class RunWriter:
 
     def _save_executed_cells(self) -> None:
         """Outside the runner the notebook's file is unknown, so keep the cells in the order they ran."""
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        shell = _shell()
         if shell is None:
             return
         import nbformat
@@ -137,6 +144,10 @@ def start_run(study: str, parameters: Mapping[str, Any], *, out: str | Path | No
     manifest["code"].update(provenance.code_hashes(study))
     write_manifest(folder, manifest)
     return RunWriter(folder, manifest, supervised=bool(prepared))
+
+
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def _plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:

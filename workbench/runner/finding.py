@@ -8,7 +8,8 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.files import sha256_of
 from workbench.core.manifest import FILE_NAME, NOTEBOOK_NAME, Manifest, checked_name, read_manifest
 from workbench.runner.parameters import SCALES
-from workbench.runner.wording import assignments, machine_text
+from workbench.runner.studies import read_study, shipped_notebooks
+from workbench.runner.wording import assignments, machine_text, run_command
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,15 @@ class StoredRun:
 
     @property
     def command(self) -> str:
-        values = assignments(self.manifest["parameters"]) or "no parameters"
-        return str(self.manifest.get("command", f"# run from a notebook or script, with {values}"))
+        """The command that made the run or, for a run made by hand, the one that would."""
+        if "command" in self.manifest:
+            return str(self.manifest["command"])
+        values = self.manifest["parameters"]
+        if path := shipped_notebooks().get(self.manifest["study"]):
+            study = read_study(path)
+            if values.keys() <= study.parameters.keys():
+                return f"{run_command(study, values)}  # this run was made by hand"
+        return f"# made by hand, with {assignments(values) or 'no parameters'}"
 
     def file(self, relative_path: str) -> Path:
         """A file that the manifest names. One outside the run's folder is never read."""

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shlex
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,11 +23,13 @@ def as_typed(value: Any) -> str:
 
 
 def assignments(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={as_typed(value)}" for name, value in values.items())
+    return ", ".join(name + "=" + (as_typed(value) or '""') for name, value in values.items())
 
 
 def machine_text(facts: Mapping[str, Any]) -> str:
-    return "{cpu}, {cores} cores, {memory_gib} GiB, {system} (machine {id})".format_map(facts)
+    gpus = "".join(f", {count} x {name}" for name, count in Counter(facts.get("gpus", [])).items())
+    hardware = f"{facts['cpu']}, {facts['cores']} cores, {facts['memory_gib']} GiB{gpus}"
+    return f"{hardware}, {facts['system']} (machine {facts['id']})"
 
 
 def run_command(study: Study, parameters: Mapping[str, Any]) -> str:
@@ -35,7 +38,7 @@ def run_command(study: Study, parameters: Mapping[str, Any]) -> str:
     words = ["workbench", "run", study.name if is_shipped else os.path.relpath(study.path)]
     for name, value in study.with_defaults(parameters).items():
         if name == "scale":
-            words += ["--scale", value]
+            words += ["--scale", as_typed(value)]
         elif value != study.parameters[name].default:
             words += ["-p", name, as_typed(value)]
     return shlex.join(words)

@@ -48,7 +48,12 @@ def cells_of(table: pd.DataFrame) -> Cells:
 
 def _texts(column: pd.Series) -> list[str]:
     if column.dtype.kind == "f":
-        return list(map(three_digits, column.tolist()))
+        values = column.tolist()
+        if column.name == "published":  # as its source gives it
+            return [f"{value:.12g}" if value == value else "" for value in values]
+        if all(value != value or value % 1 == 0 for value in values):
+            return list(map(three_digits, values))
+        return [f"{value:#.3g}" if 1e-3 <= abs(value) < 99.9 else three_digits(value) for value in values]
     return ["" if value is pd.NA or value != value else str(value) for value in column.tolist()]
 
 
