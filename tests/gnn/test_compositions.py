@@ -129,3 +129,13 @@ def test_bad_operands(change, cause):
     for candidate in gnn.candidates(expressions.gcn()):
         with pytest.raises(WorkbenchError, match=cause):
             candidate.run(**random_operands(expressions.gcn()) | change)
+
+
+def test_an_adjacency_with_bad_indices_is_an_error():
+    (candidate, *_) = gnn.candidates(gnn.ir.adjacency("A") @ gnn.ir.features("H"))
+    for adjacency in (
+        torch.sparse_csr_tensor([0, 50_000_000, 1, 2], [0, 1], [1.0, 1.0], (3, 3), check_invariants=False),
+        torch.sparse_coo_tensor([[0, 1], [4, 1]], [1.0, 1.0], (3, 3), check_invariants=False),
+    ):
+        with pytest.raises(WorkbenchError, match="out of range"):
+            candidate.run(A=adjacency, H=torch.ones(3, 2))

@@ -109,3 +109,11 @@ def test_other_layers_are_explained():
     report = gnn.explain(gnn.optimize(nn.ModuleList([dglnn.SAGEConv(2, 2, "pool"), dglnn.ChebConv(2, 2, 2)])))
     assert not report.rewritten.any()
     assert report.reason.tolist() == ["the aggregation is pool", "there is no rewrite for ChebConv"]
+
+
+def test_a_graph_restricted_to_csc_runs_as_before(messy_edges):
+    graph, x = dgl.graph(tuple(messy_edges()), num_nodes=40).formats("csc"), torch.randn(40, 8)
+    layer = dgl.nn.SAGEConv(8, 8, "mean")
+    twin = gnn.optimize(layer)
+    torch.testing.assert_close(twin(graph, x), layer(graph, x))
+    assert "COO" in gnn.explain(twin).reason[0]

@@ -64,8 +64,9 @@ def test_gemms_and_their_weight_gradients(rows, depth, width, groups, flags):
     assert_near(dense.gemm(x, weight, groups, left, addend, bias), expected)
     assert_near(dense.weight_gradient(x, grad, groups, left), expected_gradient)
     if groups == 1:
-        assert_near(zero_skipping.gemm(x, weight, left, addend, bias), expected)
-        assert_near(zero_skipping.weight_gradient(x, grad, left), expected_gradient)
+        for nonzeros in (None, zero_skipping.room_for_nonzeros(x)):
+            assert_near(zero_skipping.gemm(x, weight, left, addend, bias, None, nonzeros), expected)
+            assert_near(zero_skipping.weight_gradient(x, grad, left, nonzeros), expected_gradient)
 
 
 @given(sizes, sizes, st.integers(0, 3000), st.integers(1, 3), st.sampled_from([0.1, 1, 7, 20]), optional)

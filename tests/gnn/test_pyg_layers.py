@@ -164,3 +164,19 @@ def test_pygs_whole_models(assert_twin, messy_edges, model):
     x, edges = torch.randn(40, 6, requires_grad=True), messy_edges()
     report = assert_twin(model(6, 8, 3, 2, dropout=0.3, act="tanh", jk="cat"), lambda net: net(x, edges), [x])
     assert report.layer.tolist() == ["convs.0", "convs.1", "convs.2"]
+
+
+def test_gin_with_relus(assert_twin, messy_edges):
+    x, edges = torch.randn(40, 6, requires_grad=True), messy_edges()
+    mlp = nn.Sequential(
+        nn.Linear(6, 9), nn.ReLU(), nn.ReLU(), nn.Linear(9, 9), nn.ReLU(), nn.Tanh(), nn.ReLU()
+    )
+    assert_twin(pyg.GINConv(mlp), lambda layer: layer(x, edges), [x])
+
+
+def test_cached_sgc_on_many_features(messy_edges):
+    x, edges, layer = torch.randn(600, 256), messy_edges(600, 2000), pyg.SGConv(256, 256, cached=True)
+    twin = gnn.optimize(layer)
+    for scale in (1, 2):
+        torch.testing.assert_close(twin(scale * x, edges), layer(scale * x, edges), rtol=1e-4, atol=1e-4)
+    assert gnn.explain(twin).tree[0] == "H W"

@@ -170,3 +170,11 @@ def test_what_a_tape_cannot_see_spoils_it():
     tape = record(lambda x: 2 * x if x.sum() > 0 else x, [torch.ones(3)])[1]
     assert tape.replay([torch.full((3,), 2.0)]).tolist() == [4, 4, 4]
     assert tape.replay([-torch.ones(3)]) is None
+
+
+def test_a_function_in_gins_place_is_called_every_time(messy_edges):
+    factors, x, edges = [1], torch.randn(40, 70), messy_edges()
+    layer = pyg.GINConv(lambda hidden: factors[0] * hidden)
+    twin = gnn.optimize(layer)
+    for factors[0] in range(8):
+        assert_same(twin, layer, x, edges)

@@ -265,3 +265,11 @@ def test_explain_lists_costs_and_follows_the_widths(messy_edges):
     assert [choice.split(", ")[1] for choice in report.choice] == ["aggregate first", "transform first"]
     assert all(costs == sorted(costs) for costs in report.predicted_ms)
     assert gnn.explain(gnn.optimize(nn.Linear(2, 2))).empty
+
+
+def test_edits_to_sparse_features_are_seen(messy_edges):
+    layer, x, edges = pyg.GCNConv(30, 4), torch.randn(40, 30).relu().to_sparse_csr(), messy_edges()
+    twin = gnn.optimize(layer)
+    twin(x, edges)
+    x.values().numpy()[7] = 100
+    torch.testing.assert_close(twin(x, edges), layer(x.to_dense(), edges), rtol=1e-4, atol=1e-4)

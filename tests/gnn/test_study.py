@@ -140,3 +140,10 @@ def test_the_widget_redraws():
         controls[0].value = layer
         pictures.add(bytes(picture.value))
     assert len(pictures) == 6 and all(png.startswith(b"\x89PNG") for png in pictures)
+
+
+def test_the_papers_figure_leaves_out_our_folding(run):
+    assert set(run.tables["sources_of_gain"].query("layer == 'GAT'").choice_on_torch) <= {
+        "reuse",
+        "recompute",
+    }

@@ -9,6 +9,7 @@ from workbench.core.errors import WorkbenchError
 from workbench.gnn.execution import Call, GraphOperands, fits_kernels, run_steps
 from workbench.gnn.ir import SCORE_WIDTH
 from workbench.gnn.pattern import build_pattern
+from workbench.gnn.sparse_inputs import build_from_sparse, sparse_parts
 from workbench.gnn.sparse_matrix import SparseMatrix
 from workbench.gnn.steps import Step
 from workbench.gnn.trees import GRAPH_KINDS, Node
@@ -53,10 +54,14 @@ def _check_form(leaf: Node, tensor: Tensor) -> None:
 def _bound(leaf: Node, tensor: Tensor) -> Tensor | SparseMatrix:
     if leaf.kind != "sparse":
         return tensor.contiguous()
+    if tensor.layout not in (torch.sparse_csr, torch.sparse_coo):
+        raise WorkbenchError(f"{leaf.text} must be a CSR or COO matrix, not {tensor.layout}.")
+    build_from_sparse(sparse_parts(tensor)[0], (tensor.shape[0], tensor.shape[1]))  # torch checks no index
     entries = tensor.to_sparse_coo().coalesce()
     if not leaf.weighted and not (entries.values() == 1).all():
         raise WorkbenchError(f"{leaf.text} has values other than 1; declare it with weighted=True.")
-    pattern = build_pattern(*entries.indices(), (tensor.shape[0], tensor.shape[1]))
+    rows, columns = entries.indices()
+    pattern = build_pattern(rows, columns, (tensor.shape[0], tensor.shape[1]))
     return SparseMatrix.from_edges(pattern, entries.values() if leaf.weighted else None)
 
 

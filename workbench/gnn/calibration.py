@@ -191,6 +191,8 @@ def _dense_jobs(rows: int, noise: torch.Tensor, rng: random.Random) -> Jobs:
     weight = noise[: work.width * work.depth].view(work.width, work.depth).t()
     density = 2 ** rng.uniform(-8, -1)
     thin = torch.nn.functional.threshold(x, 1 - density, 0)
+    nonzeros = zero_skipping.room_for_nonzeros(thin)
+    zero_skipping.gemm(thin, weight, nonzeros=nonzeros)
     return {
         work: lambda: dense.gemm(x, weight),
         work._replace(primitive="tiled gradient"): lambda: dense.weight_gradient(x, grad),
@@ -198,6 +200,6 @@ def _dense_jobs(rows: int, noise: torch.Tensor, rng: random.Random) -> Jobs:
         work._replace(primitive="blas gradient"): lambda: grad.t() @ x,
         work._replace(primitive="skip zeros", density=density): lambda: zero_skipping.gemm(thin, weight),
         work._replace(primitive="skip zeros gradient", density=density): lambda: (
-            zero_skipping.weight_gradient(thin, grad)
+            zero_skipping.weight_gradient(thin, grad, None, nonzeros)
         ),
     }

@@ -26,7 +26,7 @@ def enumerate_trees(expression: Expression, thin: Thinning = lambda nodes: nodes
     if repeated := [name for name in names if names.count(name) > 1]:
         raise WorkbenchError(f"Two different operands are named {repeated[0]}.")
     sparse = [leaf.name for leaf in leaves if leaf.kind == "sparse"]
-    sides = list(itertools.product((False, True), repeat=2))
+    sides = list(itertools.product((False, True), (False, True)))
     found: list[Node] = []
     for form in _forms(expression):
         for choice in itertools.product(sides, repeat=len(sparse)):

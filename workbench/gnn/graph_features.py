@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numba
 import numpy as np
 
 from workbench.gnn.pattern import Pattern
@@ -25,20 +26,33 @@ class GraphFeatures(NamedTuple):
     distance: float = 0.0  # mean |target - source| over the nodes: small where neighbours lie close in memory
 
 
+@numba.njit(cache=True, nogil=True)
+def _row_statistics(
+    indptr: np.ndarray, sampled_columns: np.ndarray, step: int
+) -> tuple[int, float, int, float]:
+    """The largest degree, the degrees' deviation, the empty rows, and the mean distance from the diagonal."""
+    rows, largest, squares, empty = len(indptr) - 1, 0, 0, 0
+    for row in range(rows):
+        degree = indptr[row + 1] - indptr[row]  # Numba widens it to 64 bits
+        largest, squares, empty = max(largest, degree), squares + degree * degree, empty + (degree == 0)
+    sampled_rows = np.searchsorted(indptr, step * np.arange(len(sampled_columns)), side="right") - 1
+    variance = squares / rows - (indptr[rows] / rows) ** 2
+    return largest, math.sqrt(max(variance, 0.0)), empty, np.abs(sampled_columns - sampled_rows).mean()
+
+
 def graph_features(pattern: Pattern) -> GraphFeatures:
     targets, sources = pattern.shape
     if not pattern.entries:
         return GraphFeatures(rounded(targets), rounded(sources), 0.0, empty_share=1.0)
-    indptr, degrees = pattern.indptr.cpu().numpy(), pattern.degrees.cpu().numpy()
     step = max(1, pattern.entries // _SAMPLED_ENTRIES)
-    rows = np.searchsorted(indptr, np.arange(0, pattern.entries, step, dtype=np.int32), side="right") - 1
-    distance = np.abs(pattern.columns[::step].cpu().numpy() - rows).mean() / max(pattern.shape)
+    sampled_columns = pattern.columns[::step].cpu().numpy().copy()
+    largest, deviation, empty, distance = _row_statistics(pattern.indptr.cpu().numpy(), sampled_columns, step)
     return GraphFeatures(
         rounded(targets),
         rounded(sources),
         rounded(pattern.entries),
-        rounded(degrees.max(), 1),
-        rounded(degrees.std() * targets / pattern.entries, 1),
-        round(1 - int(np.count_nonzero(degrees)) / targets, 1),
-        rounded(distance, 1),
+        rounded(largest, 1),
+        rounded(deviation * targets / pattern.entries, 1),
+        round(1 - empty / targets, 1),
+        rounded(distance / max(pattern.shape), 1),
     )

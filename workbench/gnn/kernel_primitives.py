@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.core.errors import WorkbenchError
 from workbench.gnn import torch_primitives
 from workbench.gnn.kernels import attention, dense, sparse, zero_skipping
 from workbench.gnn.kernels.buffers import new_floats
@@ -19,6 +20,19 @@ from workbench.gnn.torch_primitives import scaled, summed
 
 def _tracked(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _in_memory(grad: Tensor) -> Tensor:
+    """Autograd may hand over a gradient that has no memory for a kernel to read."""
+    if not torch._C._has_storage(grad):
+        raise WorkbenchError(
+            "Optimized layers take no batched gradients; use the original model, or vectorize=False."
+        )
+    return (
+        torch.zeros(grad.shape, dtype=grad.dtype, device="cpu")
+        if grad._is_zerotensor()
+        else grad.resolve_neg().contiguous()
+    )
 
 
 def _differentiable_gradients(
@@ -44,7 +58,7 @@ class _Spmm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_x, for_values, for_addend, for_bias = ctx.needs_input_grad[:4]
-        (left, right, own), grad = ctx.scales, grad.contiguous()
+        (left, right, own), grad = ctx.scales, _in_memory(grad)
         grad_values = None
         if for_values:
             dots = torch_primitives.entry_dots if torch.is_grad_enabled() else sparse.entry_dots
@@ -80,23 +94,23 @@ def spmm(
     return _Spmm.apply(x, matrix.values, addend, bias, matrix, (left, right, own))
 
 
-def _product(x: Tensor, weight: Tensor, groups: int, skip_zeros: bool, *rest: Tensor | None) -> Tensor:
-    return zero_skipping.gemm(x, weight, *rest) if skip_zeros else dense.gemm(x, weight, groups, *rest)
-
-
 class _Gemm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, addend: Any, bias: Any, groups: int, left: Any, skip_zeros: bool
     ) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        nonzeros = zero_skipping.room_for_nonzeros(x) if skip_zeros and ctx.needs_input_grad[1] else None
+        ctx.save_for_backward(x, weight, nonzeros)
         ctx.options = groups, left, skip_zeros
-        return _product(x, weight, groups, skip_zeros, left, addend, bias)
+        if skip_zeros:
+            return zero_skipping.gemm(x, weight, left, addend, bias, None, nonzeros)
+        return dense.gemm(x, weight, groups, left, addend, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_x, for_weight, for_addend, for_bias = ctx.needs_input_grad[:4]
-        (x, weight), (groups, left, skip_zeros), grad = ctx.saved_tensors, ctx.options, grad.contiguous()
+        (x, weight, nonzeros), (groups, left, skip_zeros) = ctx.saved_tensors, ctx.options
+        grad = _in_memory(grad)
         grad_x = grad_weight = None
         if torch.is_grad_enabled():
             grad_x, grad_weight = _differentiable_gradients(
@@ -104,7 +118,7 @@ class _Gemm(torch.autograd.Function):
             )
         else:
             if for_weight and skip_zeros:
-                grad_weight = zero_skipping.weight_gradient(x, grad, left)
+                grad_weight = zero_skipping.weight_gradient(x, grad, left, nonzeros)
             elif for_weight:
                 grad_weight = dense.weight_gradient(x, grad, groups, left)
             if for_x:
@@ -133,7 +147,8 @@ def gemm(
     skip_zeros: bool = False,
 ) -> Tensor:
     if not _tracked(x, weight, left, addend, bias):
-        return _product(x, weight, groups, skip_zeros, left, addend, bias, addend if spare else None)
+        rest = left, addend, bias, addend if spare else None
+        return zero_skipping.gemm(x, weight, *rest) if skip_zeros else dense.gemm(x, weight, groups, *rest)
     if _tracked(left):
         return summed(scaled(left, gemm(x, weight, groups, skip_zeros=skip_zeros)), addend, bias)
     return _Gemm.apply(x, weight, addend, bias, groups, left, skip_zeros)
@@ -167,7 +182,7 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _, for_x, for_bias = ctx.needs_input_grad[:3]
         (scores, x, keep, coefficients), (pattern, shared, slope) = ctx.saved_tensors, ctx.options
-        grad = grad.contiguous()
+        grad = _in_memory(grad)
         if torch.is_grad_enabled():
             grad_scores, grad_x = _differentiable_gradients(
                 lambda scores, x: torch_primitives.attend(pattern, scores, x, shared, slope, keep, None),

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,9 +24,15 @@ class Loops(Enum):
     REPLACE = "replace"  # exactly one on every node
 
 
-@contextmanager
-def as_constants() -> Iterator[None]:
+def as_constants() -> AbstractContextManager[Any]:
     """Tensors made within can be cached: they carry no gradient, and outlive an `inference_mode`."""
+    if torch.is_inference_mode_enabled():
+        return _outside_inference_mode()
+    return torch.set_grad_enabled(False) if torch.is_grad_enabled() else nullcontext()
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
         yield
 

@@ -12,7 +12,7 @@ from torch_geometric.nn import MessagePassing
 
 from workbench.core.errors import WorkbenchError
 from workbench.gnn.layers import pyg
-from workbench.gnn.layers.base import Rewritten, UnhandledError
+from workbench.gnn.layers.base import ONLY_A_SMALL_PRODUCT, Rewritten, UnhandledError
 from workbench.gnn.layers.engine import Engine, Policy
 
 _EXPLAINED = [
@@ -27,6 +27,7 @@ _EXPLAINED = [
     "backend",
     "reason",
 ]
+_COMPILED = {"rewritten": False, "reason": "under torch.compile the library's own code runs"}
 
 
 def optimize(model: nn.Module) -> nn.Module:
@@ -72,7 +73,7 @@ def explain(optimized: nn.Module) -> pd.DataFrame:
             "type": type(module).__name__,
             "candidates": [],
             "predicted_ms": [],
-            **_explained(module),
+            **(_COMPILED if "_orig_mod" in name.split(".") else _explained(module)),
         }
         for name, module in optimized.named_modules()
         if isinstance(module, MessagePassing | Rewritten) or _is_dgl_layer(module)
@@ -131,6 +132,8 @@ def _explained(module: nn.Module) -> dict[str, Any]:
     except UnhandledError as reason:
         return {"rewritten": False, "reason": str(reason)}
     engine = module._engine
+    if engine.fallback_reason == ONLY_A_SMALL_PRODUCT:
+        return {"rewritten": True, "choice": "plain", "backend": "torch", "reason": ONLY_A_SMALL_PRODUCT}
     if engine.fallback_reason:
         return {"rewritten": False, "reason": f"at its last call, {engine.fallback_reason}"}
     if engine.decision is None:
@@ -154,7 +157,7 @@ def _why_left_alone(module: nn.Module) -> str:
     if "forward" in vars(module):
         return "its forward was replaced"
     if type(module) in rewrites:
-        return "it was not rewritten; pass explain what optimize returned, and compile after optimizing"
+        return "it was not rewritten; pass explain what optimize returned"
     if base := next((cls for cls in rewrites if isinstance(module, cls)), None):
         return f"a subclass of {base.__name__} may compute something else"
     return f"there is no rewrite for {type(module).__name__}"

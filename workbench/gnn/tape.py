@@ -123,6 +123,7 @@ class _Current(threading.local):
 
 
 _current = _Current()
+_one_at_a_time = threading.Lock()  # torch keeps one flag for the dispatch modes of all threads
 
 
 def taped(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -149,10 +150,13 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor | None]) -> tup
     """`function(*inputs)` without gradients, and its tape unless it did something that cannot be replayed."""
     # Aliases, lest an input be mistaken for a tensor that the function holds.
     aliases = [None if tensor is None else tensor.detach() for tensor in inputs]
-    with _Recorder(aliases) as recorder:
-        _current.recorder = recorder
-        try:
+    if not _one_at_a_time.acquire(blocking=False):
+        return function(*inputs), None
+    try:
+        with _Recorder(aliases) as recorder:
+            _current.recorder = recorder
             result = function(*aliases)
-        finally:
-            _current.recorder = None
+    finally:
+        _current.recorder = None
+        _one_at_a_time.release()
     return result, recorder.tape(result)

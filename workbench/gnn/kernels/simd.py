@@ -243,25 +243,44 @@ def lowest_bit(_context: Any, bits: Any) -> Any:
     return _typed(types.int64, (types.int64,), lambda builder, value: builder.cttz(value, _I1(0)))
 
 
+def _compressed(builder: Any, vector: Any, numbers: Any, mask: Any) -> tuple[Any, Any]:
+    """The masked lanes of both vectors, moved to the front."""
+    if LANES == 16:
+        return (
+            _llvm(builder, "x86.avx512.mask.compress.v16f32", vector.type, vector, vector, mask),
+            _llvm(builder, "x86.avx512.mask.compress.v16i32", numbers.type, numbers, numbers, mask),
+        )
+    orders = b"".join(bytes(sorted(range(8), key=lambda lane: ~bits >> lane & 1)) for bits in range(256))
+    table = builder.module.globals.get("lane_orders") or cgutils.global_constant(
+        builder.module, "lane_orders", cgutils.make_bytearray(orders)
+    )
+    rows = builder.bitcast(table, ir.VectorType(ir.IntType(8), 8).as_pointer())
+    row = builder.gep(rows, [builder.zext(builder.bitcast(mask, ir.IntType(8)), _I64)])
+    order = builder.zext(builder.load(row, align=1), numbers.type)
+    first = _spread(builder, builder.extract_element(numbers, _I32(0)), 8)
+    return _llvm(builder, "x86.avx2.permps", vector.type, vector, order), builder.add(first, order)
+
+
 @intrinsic
 def append_nonzeros(
     _context: Any, vector: Any, first_column: Any, columns: Any, values: Any, count: Any
 ) -> Any:
-    """Write 16 lanes' non-zeros and their columns at `count`, and return the new count. AVX-512 only.
+    """Write a register's non-zeros and their columns at `count`, and return the new count. Needs AVX2.
 
-    It writes whole vectors, so the arrays need 16 spare places.
+    It writes whole vectors, so the arrays need `LANES` spare places.
     """
 
     def emit(builder: Any, value: Any, first: Any, column_array: Any, value_array: Any, at: Any) -> Any:
         mask = builder.fcmp_unordered("!=", value, ir.Constant(value.type, None))
-        lanes = ir.Constant(ir.VectorType(_I32, 16), list(range(16)))
-        numbers = builder.add(lanes, _spread(builder, builder.trunc(first, _I32), 16))
-        for source, kind, array in ((value, "f32", value_array), (numbers, "i32", column_array)):
-            packed = _llvm(builder, f"x86.avx512.mask.compress.v16{kind}", source.type, source, source, mask)
+        lanes = ir.Constant(ir.VectorType(_I32, LANES), list(range(LANES)))
+        numbers = builder.add(lanes, _spread(builder, builder.trunc(first, _I32), LANES))
+        for packed, array in zip(
+            _compressed(builder, value, numbers, mask), (value_array, column_array), strict=True
+        ):
             builder.store(
-                packed, builder.bitcast(builder.gep(array, [at]), source.type.as_pointer()), align=4
+                packed, builder.bitcast(builder.gep(array, [at]), packed.type.as_pointer()), align=4
             )
-        return builder.add(at, builder.ctpop(builder.zext(builder.bitcast(mask, ir.IntType(16)), _I64)))
+        return builder.add(at, builder.ctpop(builder.zext(builder.bitcast(mask, ir.IntType(LANES)), _I64)))
 
     return _typed(types.int64, (vector, types.int64, columns, values, types.int64), emit)
 

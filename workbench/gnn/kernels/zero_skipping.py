@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from workbench.gnn.kernels.buffers import new_floats
-from workbench.gnn.kernels.launch import Kernel, members_for, next_ticket, own_share
+from workbench.gnn.kernels.launch import Kernel, members_for, own_share, team_size
 from workbench.gnn.kernels.rows import Csr, Dense, Finish, multiply_rows
 from workbench.gnn.kernels.simd import (
+    HAS_FMA256,
     LANES,
     LINE_FLOATS,
     append_nonzeros,
@@ -39,6 +40,7 @@ from workbench.gnn.tape import taped
 _CHUNK_ROWS = 32
 _PREFETCH_FLOATS = 1024
 _SAMPLED_ROWS = 16
+_MOST_KEPT_FLOATS = 2**25  # of x; room is set aside for twice as many, though little of it is touched
 
 
 @inlined
@@ -66,35 +68,61 @@ def _compress_by_vectors(row: Any, depth: int, columns: Any, values: Any, count:
     return append_nonzeros(load(row, whole, depth - whole, zeros1()), whole, columns, values, count)
 
 
-_compress = _compress_by_vectors if LANES == 16 else _compress_by_bits
+_compress = _compress_by_vectors if HAS_FMA256 else _compress_by_bits
+
+
+def room_for_nonzeros(x: Tensor) -> Tensor | None:
+    """Where `gemm` can leave x's non-zeros, so that `weight_gradient` need not look for them again."""
+    if x.numel() > _MOST_KEPT_FLOATS:
+        return None
+    members = members_for(x.numel())
+    return new_floats(members, _words_for(len(x) // members + 1, x.shape[1]))
+
+
+def _words_for(rows: int, depth: int) -> int:
+    return 2 * (rows * depth + LANES) + rows + 1
+
+
+_compiled_words_for = inlined(_words_for)
+
+
+@inlined
+def _matrix_at(address: int, rows: int, depth: int) -> Csr:
+    room = rows * depth + LANES
+    return Csr(shifted(ints(address), 2 * room), shifted(ints(address), room), floats(address), floats(0))
+
+
+@inlined
+def _kept_matrix(team: int, member: int, nonzeros: int, rows: int, depth: int) -> Csr:
+    share = rows // team_size(team) + 1
+    return _matrix_at(nonzeros + 4 * member * _compiled_words_for(share, depth), share, depth)
 
 
 @Kernel
 def _gemm(
-    team: int, _member: int, rows: int, depth: int, width: int, x: int, weight: int,
-    left: int, addend: int, bias: int, out: int,
+    team: int, member: int, rows: int, depth: int, width: int, x: int, weight: int,
+    left: int, addend: int, bias: int, out: int, nonzeros: int,
 ) -> None:  # fmt: skip
-    room = _CHUNK_ROWS * depth + LANES
-    buffer = np.empty(2 * room + _CHUNK_ROWS + 1, np.int32)
-    values, columns = floats(buffer.ctypes.data), shifted(ints(buffer.ctypes.data), room)
-    indptr = shifted(columns, room)
-    indptr[0] = 0
-    first = next_ticket(team) * _CHUNK_ROWS
-    while first < rows:
-        count = min(_CHUNK_ROWS, rows - first)
+    buffer = np.empty(0 if nonzeros else _compiled_words_for(_CHUNK_ROWS, depth), np.int32)
+    if nonzeros:
+        found = _kept_matrix(team, member, nonzeros, rows, depth)
+    else:
+        found = _matrix_at(np.int64(buffer.ctypes.data), _CHUNK_ROWS, depth)
+    found.indptr[0] = 0
+    start, stop = own_share(team, member, rows)
+    for first in range(start, stop, _CHUNK_ROWS):
+        count, indptr = (
+            min(_CHUNK_ROWS, stop - first),
+            shifted(found.indptr, first - start if nonzeros else 0),
+        )
         for i in range(count):
-            indptr[i + 1] = _compress(
-                shifted(floats(x), (first + i) * depth), depth, columns, values, indptr[i]
-            )
-        finish = Finish(
-            shifted(floats(left), first), floats(0), shifted(floats(addend), first * width), floats(bias)
-        )
-        chunk, chunk_out = (
-            Csr(indptr, columns, values, floats(0)),
-            Dense(shifted(floats(out), first * width), width),
-        )
+            row = shifted(floats(x), (first + i) * depth)
+            indptr[i + 1] = _compress(row, depth, found.columns, found.values, indptr[i])
+        own_addend = shifted(floats(addend), first * width)
+        finish = Finish(shifted(floats(left), first), floats(0), own_addend, floats(bias))
+        chunk = Csr(indptr, found.columns, found.values, floats(0))
+        chunk_out = Dense(shifted(floats(out), first * width), width)
         multiply_rows(0, count, width, chunk, Dense(floats(weight), width), finish, chunk_out)
-        first = next_ticket(team) * _CHUNK_ROWS
     keep_alive(buffer)
 
 
@@ -106,11 +134,13 @@ def gemm(
     addend: Tensor | None = None,
     bias: Tensor | None = None,
     out: Tensor | None = None,
+    nonzeros: Tensor | None = None,
 ) -> Tensor:
     """`diag(left) x weight + addend + bias`."""
     rows, (depth, width) = x.shape[0], weight.shape
     out = new_floats(rows, width) if out is None else out
-    _gemm(members_for(x.numel()), rows, depth, width, x, weight.contiguous(), left, addend, bias, out)
+    members = members_for(x.numel()) if nonzeros is None else len(nonzeros)
+    _gemm(members, rows, depth, width, x, weight.contiguous(), left, addend, bias, out, nonzeros)
     return out
 
 
@@ -139,28 +169,39 @@ def _scatter(
 
 @Kernel
 def _weight_gradient(
-    team: int, member: int, rows: int, depth: int, width: int, x: int, grad: int, left: int, sums: int
-) -> None:
-    buffer = np.empty(2 * (depth + LANES), np.int32)
-    values, columns = floats(buffer.ctypes.data), shifted(ints(buffer.ctypes.data), depth + LANES)
-    own_sums = shifted(floats(sums), member * depth * width)
+    team: int, member: int, rows: int, depth: int, width: int,
+    x: int, grad: int, left: int, sums: int, nonzeros: int,
+) -> None:  # fmt: skip
+    buffer = np.empty(_compiled_words_for(1, depth), np.int32)
+    if nonzeros:
+        found = _kept_matrix(team, member, nonzeros, rows, depth)
+    else:
+        found = _matrix_at(np.int64(buffer.ctypes.data), 1, depth)
+    own_sums = Dense(shifted(floats(sums), member * depth * width), width)
     start, stop = own_share(team, member, rows)
     for row in range(start, stop):
-        count = _compress(shifted(floats(x), row * depth), depth, columns, values, 0)
+        if nonzeros:
+            begin, end = int(found.indptr[row - start]), int(found.indptr[row - start + 1])
+        else:
+            begin, end = 0, _compress(shifted(floats(x), row * depth), depth, found.columns, found.values, 0)
+        columns, values = shifted(found.columns, begin), shifted(found.values, begin)
         scale = floats(left)[row] if present(floats(left)) else np.float32(1)
         source, whole = shifted(floats(grad), row * width), width - width % (2 * LANES)
         for at in range(0, whole, 2 * LANES):
-            _scatter(zeros2(), 2 * LANES, at, source, scale, columns, values, count, Dense(own_sums, width))
+            _scatter(zeros2(), 2 * LANES, at, source, scale, columns, values, end - begin, own_sums)
         for at in range(whole, width, LANES):
-            _scatter(zeros1(), width - at, at, source, scale, columns, values, count, Dense(own_sums, width))
+            _scatter(zeros1(), width - at, at, source, scale, columns, values, end - begin, own_sums)
     keep_alive(buffer)
 
 
-def weight_gradient(x: Tensor, grad: Tensor, left: Tensor | None = None) -> Tensor:
+def weight_gradient(
+    x: Tensor, grad: Tensor, left: Tensor | None = None, nonzeros: Tensor | None = None
+) -> Tensor:
     """`x.T diag(left) grad`."""
-    (rows, depth), width, members = x.shape, grad.shape[1], members_for(x.numel())
+    (rows, depth), width = x.shape, grad.shape[1]
+    members = members_for(x.numel()) if nonzeros is None else len(nonzeros)
     sums = new_floats(members, depth, width).zero_()
-    _weight_gradient(members, rows, depth, width, x, grad, left, sums)
+    _weight_gradient(members, rows, depth, width, x, grad, left, sums, nonzeros)
     return sums.sum(0)
 
 

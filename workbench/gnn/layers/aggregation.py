@@ -19,7 +19,7 @@ def is_weighted(graph: PreparedGraph) -> bool:
 
 def degree_power(degrees: Tensor, exponent: float, like: Tensor) -> Tensor:
     """With an isolated node's degree taken as 1."""
-    return degrees.to(like.dtype).clamp(min=1).pow(exponent)
+    return degrees.clamp(min=1).to(like.dtype).pow_(exponent)
 
 
 def unnormalised(

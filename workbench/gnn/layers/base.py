@@ -9,19 +9,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
 from torch_geometric.nn import MLP
 from torch_geometric.nn import Linear as PygLinear
 
+from workbench.core.errors import WorkbenchError
 from workbench.gnn.compositions import Candidate
-from workbench.gnn.graph_cache import Structure, find_structure
+from workbench.gnn.graph_cache import Structure
 from workbench.gnn.layers.engine import Engine
-from workbench.gnn.layers.replay import signature_of
-from workbench.gnn.layers.sparse_inputs import build_from_sparse, sparse_parts
+from workbench.gnn.layers.replay import Replayer, signature_of
 from workbench.gnn.pattern import MOST_ENTRIES
+from workbench.gnn.sparse_inputs import build_from_sparse, sparse_parts
 from workbench.gnn.sparse_matrix import SparseMatrix
 
 Features = Tensor | SparseMatrix
 MOST_HOPS = 12  # deriving the candidates takes seconds beyond this
+ONLY_A_SMALL_PRODUCT = "its cache leaves one small product, which torch does soonest"
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
@@ -44,6 +47,15 @@ class Rewritten:
 
     def check_options(self) -> None:
         """Raise `UnhandledError` if the layer is set up in a way that we do not handle."""
+
+    def __prepare_scriptable__(self) -> None:
+        raise WorkbenchError(
+            "TorchScript cannot run an optimized layer; script the original, which has its weights."
+        )
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        self._engine.replayer = Replayer()  # a recording's views would keep torch from swapping parameters
+        return super()._apply(*arguments, **options)  # type: ignore[misc]
 
     def _fast_or_original(self, fast: Callable[..., Any], *arguments: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -77,14 +89,9 @@ class Rewritten:
         require(not (x.requires_grad and torch.is_grad_enabled()), "sparse features need a gradient")
         indices, values = checked_sparse_parts(x)
         shape = (x.shape[0], x.shape[1])
-        structure = find_structure(
-            (x.layout, shape, "features"),
-            indices,
-            lambda *copies: build_from_sparse(copies, shape),
-            self._engine.feature_structures,
+        return self._engine.sparse_features(
+            (x.layout, shape, "features"), indices, values, lambda *copies: build_from_sparse(copies, shape)
         )
-        self._engine.feature_structures = [structure]
-        return SparseMatrix.from_edges(structure.pattern, values.detach())
 
     def _feature_pair(self, x: Any) -> tuple[Features, Features]:
         """The sources' features and the targets'."""
@@ -150,9 +157,13 @@ def require(condition: Any, otherwise: str) -> None:
 
 
 def _check_mode() -> None:
-    """Tracers and transforms cannot see into the kernels."""
+    """Tracers, transforms and global hooks cannot see into the kernels."""
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     require(not (transformed or torch.jit.is_tracing()), "the call is being traced or transformed")
+    require(
+        not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks),
+        "every module is hooked",
+    )
 
 
 def shape_of(x: Features) -> tuple[int, ...]:
@@ -185,9 +196,8 @@ def is_plain_linear(module: Any) -> bool:
 def checked(tensor: Any, x: Features, shape: tuple[int, ...], what: str) -> Tensor:
     """A parameter or edge weight that fits the features. If it does not, the library's own error says why."""
     fits = type(tensor) in _PLAIN_TENSORS and tensor.layout == torch.strided and tensor.shape == shape
-    require(
-        fits and _alike(tensor, sample_of(x)), f"{what} does not match the features in shape, dtype or device"
-    )
+    if not (fits and _alike(tensor, sample_of(x))):
+        raise UnhandledError(f"{what} does not match the features in shape, dtype or device")
     return tensor
 
 

@@ -17,6 +17,7 @@ from workbench.gnn.layers.base import (
     MOST_HOPS,
     Features,
     Rewritten,
+    UnhandledError,
     bias_free,
     check_indices,
     checked,
@@ -59,7 +60,10 @@ class _RewrittenDgl(Rewritten):
             shape == (shape_of(x_targets)[0], shape_of(x)[0]) and shape[0],
             "the features do not fit the graph",
         )
-        sources, targets = graph.edges()
+        try:
+            sources, targets = graph.edges()
+        except dgl.DGLError:
+            raise UnhandledError("the graph is restricted to formats other than COO") from None
         check_indices(sources, x)
         if edge_weight is not None:
             is_column = isinstance(edge_weight, Tensor) and edge_weight.dim() == 2

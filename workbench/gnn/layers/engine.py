@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class Policy:
 
     kernels: bool = True
     cost_model: CostModel | None = None  # None is this machine's
+    folding: bool = True  # False leaves GAT the paper's two candidates
     composition: str | None = None  # a candidate's name, to take in place of the cheapest
 
 
@@ -44,6 +45,12 @@ class PreparedGraph:
     key: Hashable = None
     weights: Tensor | None = None
     calls: int = 1  # how many it is expected to serve
+
+
+class _SparseFeatures(NamedTuple):
+    structure: Structure
+    values: Tensor
+    matrix: SparseMatrix
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Decision:
 class Engine:
     policy: Policy = field(default_factory=Policy)
     graphs: list[PreparedGraph] = field(default_factory=list)
-    feature_structures: list[Structure] = field(default_factory=list)
+    features: _SparseFeatures | None = None
     # PyG's own cache, the features that it fits, and our form of it
     pinned: tuple[Any, Any, PreparedGraph] | None = None
     replayer: Replayer = field(default_factory=Replayer)
@@ -73,6 +80,20 @@ class Engine:
         self, key: Hashable, indices: tuple[Tensor, ...], build: Callable[..., Pattern]
     ) -> Structure:
         return find_structure(key, indices, build, [graph.structure for graph in self.graphs])
+
+    def sparse_features(
+        self, key: Hashable, indices: tuple[Tensor, ...], values: Tensor, build: Callable[..., Pattern]
+    ) -> SparseMatrix:
+        """The last call's matrix, and so its transpose too, if the contents are the same."""
+        kept = self.features
+        structure = find_structure(key, indices, build, [kept.structure] if kept else [])
+        if not (kept and kept.structure is structure and same_contents(kept.values, values)):
+            copy = private_copy(values)
+            with as_constants():
+                self.features = kept = _SparseFeatures(
+                    structure, copy, SparseMatrix.from_edges(structure.pattern, copy)
+                )
+        return kept.matrix
 
     def prepare(
         self,
@@ -107,8 +128,10 @@ class Engine:
         self, candidates: tuple[Candidate, ...], graph: PreparedGraph, call: Call, width_out: int
     ) -> Tensor:
         trained = _trained(graph.operands.values) if graph.operands.learned else ()
+        # A checkpoint runs the call again and must get the same plan, whatever graphs came between.
+        calls = _CALLS_PER_LASTING_GRAPH if _may_be_checkpointed() else graph.calls
         self.decision = decision = self._decide(
-            candidates, graph.structure.features, call, width_out, trained, graph.calls
+            candidates, graph.structure.features, call, width_out, trained, calls
         )
         return _execute(decision, graph.operands, call)
 
@@ -157,12 +180,19 @@ class Engine:
         )
         model = (self.policy.cost_model or this_machines_model()) if on_kernels else ANALYTIC
         plans = plans_for(candidates, problem, model)
+        if not self.policy.folding:
+            plans = tuple(plan for plan in plans if "fold" not in plan.candidate.primitives)
         forced = self.policy.composition
         if forced is None or len(plans) == 1:
             return Decision(plans, plans[0], problem, model)
         return Decision(
             plans, {plan.candidate.name: plan for plan in reversed(plans)}[forced], problem, model
         )
+
+
+def _may_be_checkpointed() -> bool:
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # older torch cannot tell
+    return torch.is_grad_enabled() and (hooks is None or hooks(True) is not None)
 
 
 @taped

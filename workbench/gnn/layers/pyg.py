@@ -14,6 +14,7 @@ from workbench.gnn.execution import Call
 from workbench.gnn.layers import aggregation
 from workbench.gnn.layers.base import (
     MOST_HOPS,
+    ONLY_A_SMALL_PRODUCT,
     Features,
     Rewritten,
     bias_free,
@@ -130,6 +131,7 @@ class SGConv(_RewrittenPyg, pyg.SGConv):
     def forward(self, x: Any, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         propagated = self._cached_x
         if propagated is not None and propagated.numel() * self.out_channels < _FEWEST_MULTIPLICATIONS:
+            self._engine.fallback_reason = ONLY_A_SMALL_PRODUCT
             return self.lin(propagated.detach())
         return self._fast_or_original(self._fast, x, edge_index, edge_weight)
 

@@ -18,8 +18,8 @@ from workbench.gnn.layers.base import (
     sample_of,
 )
 from workbench.gnn.layers.engine import Engine, PreparedGraph
-from workbench.gnn.layers.sparse_inputs import build_from_sparse
 from workbench.gnn.pattern import Loops, Pattern, build_pattern
+from workbench.gnn.sparse_inputs import build_from_sparse
 from workbench.gnn.sparse_matrix import SparseMatrix
 
 

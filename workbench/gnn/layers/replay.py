@@ -40,7 +40,8 @@ class LayerState:
         self._held = self._everything(layer)
         self._tensors = [held for held in self._held if isinstance(held, Tensor)]
         self.is_known = (
-            all(type(part) in _KNOWN_PARTS and _is_inert(part) for part in modules[1:])
+            "nn" not in vars(layer)  # GIN takes any function
+            and all(type(part) in _KNOWN_PARTS and _is_inert(part) for part in modules[1:])
             and all(tensor.layout == torch.strided for tensor in self._tensors)
             and not any(map(nn.parameter.is_lazy, self._tensors))
         )

@@ -3,7 +3,7 @@
 from workbench.gnn.study import figures, tables
 from workbench.gnn.study.claims import scorecard
 from workbench.gnn.study.explorer import explorer, plot_prediction
-from workbench.gnn.study.layer_speed import time_floors, time_layers, time_mini_batches
+from workbench.gnn.study.layer_speed import time_dgl_layers, time_floors, time_layers, time_mini_batches
 from workbench.gnn.study.model_speed import accuracy, time_epochs, time_models
 from workbench.gnn.study.own_model import load_model, race
 from workbench.gnn.study.peak_memory import peak_memory
@@ -22,6 +22,7 @@ __all__ = [
     "scorecard",
     "tables",
     "time_compositions",
+    "time_dgl_layers",
     "time_epochs",
     "time_floors",
     "time_layers",

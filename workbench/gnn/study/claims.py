@@ -80,7 +80,7 @@ def _why_not_reference(setup: Setup) -> str:
 def _paper_claims(setup: Setup, compositions: pd.DataFrame) -> Iterator[Claim]:
     timed, note = (
         compositions[compositions.layer.isin(PAPER_LAYERS)],
-        "re-association alone, on smaller graphs",
+        "the paper's candidates alone, on torch's operators and smaller graphs",
     )
     for layer in PAPER_LAYERS:
         paper = published().loc[f"v1 {layer}"]

@@ -16,11 +16,11 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import add_self_loops, sort_edge_index
 
 from workbench.core.agreement import relative_error, snapshot
-from workbench.gnn.layers.engine import Policy
+from workbench.gnn.layers.engine import Decision, Policy
 from workbench.gnn.rewriting import optimize_with
 from workbench.gnn.study.setup import Graph
 
-OURS, OURS_ON_DGL = "ours", "ours on DGL"
+OURS = "ours"
 PYG_DEFAULT, PYG_PREPARED, PYG_CSR, DGL = "PyG default", "PyG prepared", "PyG CSR", "DGL"
 _SGC_HOPS, _TAG_HOPS = 2, 3
 _WITH_LOOPS = ("GCN", "GAT", "SGC", "SGC uncached")
@@ -32,6 +32,12 @@ class Bound(nn.Module):
     def __init__(self, layer: nn.Module, *graph: Any, is_dgl: bool = False) -> None:
         super().__init__()
         self.layer, self.graph, self.is_dgl = layer, graph, is_dgl
+
+    @property
+    def decision(self) -> Decision:
+        """What an optimized layer chose at its last call."""
+        layer: Any = self.layer
+        return layer._engine.decision
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layer(*self.graph, x).flatten(1) if self.is_dgl else self.layer(x, *self.graph)
@@ -47,6 +53,12 @@ class Cell:
     @property
     def labels(self) -> dict[str, str]:
         return {"layer": self.layer, **self.graph.labels, "widths": f"{self.width_in}->{self.width_out}"}
+
+    @property
+    def warmup(self) -> int:
+        """Small cells take a few calls to settle; large ones are warm after the call that checks them."""
+        floats = self.graph.edge_index.shape[1] * max(self.width_in, self.width_out)
+        return 4 if floats < 2**23 else 0
 
 
 def pyg_layer(layer: str, width_in: int, width_out: int) -> nn.Module:
@@ -184,8 +196,13 @@ def everyone(cell: Cell, policy: Policy) -> dict[str, Bound]:
     field = {OURS: ours(cell, layer, policy), **pyg_rivals(cell, layer)}
     if installed_dgl():
         field[DGL] = dgl_rival(cell, layer)
-        field[OURS_ON_DGL] = Bound(optimize_with(field[DGL].layer, policy), *field[DGL].graph, is_dgl=True)
     return field
+
+
+def on_dgl(cell: Cell, policy: Policy) -> dict[str, Bound]:
+    """DGL's layer, optimized and as it is."""
+    rival = dgl_rival(cell, pyg_layer(cell.layer, cell.width_in, cell.width_out))
+    return {OURS: Bound(optimize_with(rival.layer, policy), *rival.graph, is_dgl=True), DGL: rival}
 
 
 def dgls_composition(cell: Cell) -> str:

@@ -109,7 +109,7 @@ def plot_headline(cells: pd.DataFrame) -> Figure:
     axes.invert_yaxis()
     axes.set_title("Measured speed-up over the best of PyG and DGL in each cell")
     _ratio_axis(axes, "a dot for each graph and widths; the bar is their geomean")
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside lower center", ncols=2)
     return figure
 
 
@@ -156,6 +156,7 @@ def _paired_bars(axes: Axes, labels: pd.Series, series: dict[str, tuple[pd.Serie
             fmt="%.2f",
             padding=2,
             fontsize=8,
+            bbox={"fc": "white", "ec": "none", "pad": 0.5},
         )
     axes.set_yticks(range(len(labels)), labels)
     axes.invert_yaxis()
@@ -166,17 +167,22 @@ def _paired_bars(axes: Axes, labels: pd.Series, series: dict[str, tuple[pd.Serie
 @styled()
 def plot_sources(gains: pd.DataFrame) -> Figure:
     """Re-association beside kernels, by widths, from `sources_of_gain`."""
-    figure = new_figure(10, 3.6)
+    figure = new_figure(10, 4)
     groups = gains[gains["mode"] == "inference"].groupby("layer", sort=False)
     for (layer, group), axes in zip(groups, figure.subplots(1, 2), strict=True):
-        means = group.groupby("widths", sort=False)[["reassociation", "kernels"]].agg(geomean).reset_index()
+        means = (
+            group.groupby("widths", sort=False)[["reassociation", "kernels", "our_choice"]]
+            .agg(geomean)
+            .reset_index()
+        )
         series = {
             "re-association alone, on torch's operators": (means.reassociation, BLUE),
-            "our kernels, on top of it": (means.kernels, SKY),
+            "then our kernels": (means.kernels, SKY),
+            "then choosing again, with folding": (means.our_choice, GREEN),
         }
         _paired_bars(axes, means.widths, series)
         axes.set(title=f"{layer} inference", xlabel="measured speed-up, geomean over graphs", ylabel="widths")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
 

@@ -1,6 +1,7 @@
 """Single layers against PyG and DGL: on lasting graphs, on mini-batches, and beside the machine's floors."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,9 +44,20 @@ def time_layers(setup: Setup) -> pd.DataFrame:
         field, x = contestants.everyone(cell, setup.policy), torch.randn(cell.graph.nodes, cell.width_in)
         for mode in MODES if cell.layer in setup.scale.full_layers else MODES[:1]:
             calls = contestants.calls(field, x, cell.width_out, mode, for_x=cell.layer != "SGC")
-            times = setup.compare(calls, check=contestants.check_for(cell.layer, mode))
+            times = setup.compare(calls, check=contestants.check_for(cell.layer, mode), warmup=cell.warmup)
             tables.append(labelled(times, **cell.labels, mode=mode))
     return pd.concat(tables, ignore_index=True)
+
+
+def time_dgl_layers(setup: Setup) -> pd.DataFrame:
+    """`optimize` on DGL's own layers, at two pairs of widths on one graph. Empty without DGL."""
+    graph, tables = setup.grid[len(setup.grid) // 2], []
+    chosen = [Cell(layer, graph, *widths) for layer in LAYERS for widths in setup.scale.widths[:2]]
+    for cell in progress(chosen if contestants.installed_dgl() else [], "DGL's layers"):
+        field, x = contestants.on_dgl(cell, setup.policy), torch.randn(graph.nodes, cell.width_in)
+        times = setup.compare(contestants.calls(field, x, cell.width_out, "inference"))
+        tables.append(labelled(times, **cell.labels, mode="inference"))
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 
 def _sampled_batches(graph: Graph, seeds: int, rng: np.random.Generator) -> Iterator[tuple[Tensor, int]]:
@@ -125,7 +137,7 @@ def time_floors(setup: Setup) -> pd.DataFrame:
     tables = []
     for cell in progress(on_grid, "Floors"):
         nodes, edges = cell.graph.nodes, cell.graph.edge_index.shape[1]
-        times = setup.compare(_floor_calls(cell, setup), check=False).assign(
+        times = setup.compare(_floor_calls(cell, setup), check=False, warmup=4, patience_s=math.inf).assign(
             flop=2 * nodes * cell.width_in * cell.width_out,
             bytes=4 * (nodes * (cell.width_in + cell.width_out) + edges),
         )

@@ -13,9 +13,9 @@ from torch_geometric.data import Data
 from workbench.core.progress import progress
 from workbench.gnn.layers.engine import Policy
 from workbench.gnn.study import contestants
-from workbench.gnn.study.contestants import DGL, OURS, OURS_ON_DGL, PYG_DEFAULT, PYG_PREPARED, Cell
+from workbench.gnn.study.contestants import DGL, OURS, PYG_DEFAULT, PYG_PREPARED, Cell
 from workbench.gnn.study.layer_speed import labelled
-from workbench.gnn.study.selection_speed import TORCH_CHOSEN, TORCH_FIXED
+from workbench.gnn.study.selection_speed import PAPERS_POLICY, TORCH_CHOSEN, TORCH_FIXED
 from workbench.gnn.study.setup import PAPER_LAYERS, Graph, Setup
 
 _MODEL_FEATURES, _MODEL_CLASSES = 128, 40
@@ -31,7 +31,6 @@ def _stacks(
             fields[0][name], *(part for field in fields[1:] for part in (*between(), field[name]))
         )
         for name in fields[0]
-        if name != OURS_ON_DGL
     }
 
 
@@ -39,7 +38,7 @@ def _with_ablations(cell: Cell, policy: Policy) -> dict[str, Any]:
     field = contestants.everyone(cell, policy)
     layer = field.pop(PYG_DEFAULT).layer
     fixed = Policy(kernels=False, composition=contestants.dgls_composition(cell))
-    policies = {TORCH_FIXED: fixed, TORCH_CHOSEN: Policy(kernels=False)}
+    policies = {TORCH_FIXED: fixed, TORCH_CHOSEN: PAPERS_POLICY}
     return field | {name: contestants.ours(cell, layer, policy) for name, policy in policies.items()}
 
 
@@ -52,7 +51,8 @@ def time_models(setup: Setup) -> pd.DataFrame:
         calls = contestants.calls(
             models, torch.randn(graph.nodes, _MODEL_FEATURES), _MODEL_CLASSES, "inference"
         )
-        tables.append(labelled(setup.compare(calls), layer=layer, **graph.labels, hidden=hidden, depth=depth))
+        times = setup.compare(calls, warmup=0, patience_s=3)
+        tables.append(labelled(times, layer=layer, **graph.labels, hidden=hidden, depth=depth))
     return pd.concat(tables, ignore_index=True)
 
 

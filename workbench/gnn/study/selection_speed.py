@@ -1,5 +1,6 @@
 """Every composition timed: what re-association gives, how well it is chosen, and what choosing costs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,12 +23,12 @@ from workbench.gnn.study.layer_speed import cells, labelled
 from workbench.gnn.study.setup import MODES, PAPER_LAYERS, Graph, Setup
 
 TORCH_FIXED, TORCH_CHOSEN = "torch operators, DGL's association", "torch operators, chosen association"
+PAPERS_POLICY = Policy(kernels=False, folding=False)  # none of our additions
 
 
 def _decision(model: Bound, call: Callable[[], Any]) -> Decision:
     call()
-    layer: Any = model.layer
-    return layer._engine.decision
+    return model.decision
 
 
 def _time_cell(cell: Cell, mode: str, setup: Setup) -> pd.DataFrame:
@@ -42,15 +43,15 @@ def _time_cell(cell: Cell, mode: str, setup: Setup) -> pd.DataFrame:
     if cell.layer in PAPER_LAYERS:
         policies |= {
             TORCH_FIXED: Policy(kernels=False, composition=fixed),
-            TORCH_CHOSEN: Policy(kernels=False),
+            TORCH_CHOSEN: PAPERS_POLICY,
         }
     field = {name: contestants.ours(cell, layer, policy) for name, policy in policies.items()}
     times = setup.compare(
         contestants.calls(field, x, cell.width_out, mode),
         baseline=fixed,
         check=contestants.check_for(cell.layer, mode),
-        patience_s=0.1,
-        warmup=0,
+        patience_s=math.inf,
+        warmup=cell.warmup,
     )
     analytic = plans_for(tuple(plan.candidate for plan in decision.plans), decision.problem, ANALYTIC)[0]
     picks = {
@@ -58,6 +59,7 @@ def _time_cell(cell: Cell, mode: str, setup: Setup) -> pd.DataFrame:
         "analytic": analytic.candidate.name,
         "smaller_width": contestants.smaller_width_composition(cell),
     }
+    picks["torch"] = field[TORCH_CHOSEN].decision.chosen.candidate.name if TORCH_CHOSEN in field else ""
     times = times.assign(**{f"picked_by_{selector}": times.name == name for selector, name in picks.items()})
     return labelled(times, **cell.labels, mode=mode)
 
@@ -101,7 +103,7 @@ def time_overheads(setup: Setup) -> pd.DataFrame:
     """The work around a GCN layer at the first widths, beside one call of it."""
     graphs = progress(setup.grid + setup.further, "Overheads")
     tables = [
-        labelled(setup.compare(_overhead_calls(graph, setup), check=False), **graph.labels)
+        labelled(setup.compare(_overhead_calls(graph, setup), check=False, warmup=4), **graph.labels)
         for graph in graphs
     ]
     return pd.concat(tables, ignore_index=True)

@@ -31,7 +31,6 @@ _STAND_INS = {
     "pubmed": "powerlaw-19717-5",
     "github": "powerlaw-37700-16",
     "tolokers": "powerlaw-11758-100",
-    "pkustk02": "powerlaw-10800-80",
 }
 
 
@@ -48,6 +47,7 @@ class Scale:
     calibration_s: float
     rounds: int | None
     budget_s: float
+    sample_s: float
     epochs: int
     training_seeds: int
 
@@ -65,6 +65,7 @@ _SCALES = {
         calibration_s=0.3,
         rounds=2,
         budget_s=0,
+        sample_s=0,
         epochs=10,
         training_seeds=1,
     ),
@@ -72,7 +73,7 @@ _SCALES = {
         grid=("cora", "pubmed"),
         further=(),
         labelled=("cora", "pubmed"),
-        widths=REFERENCE_WIDTHS,
+        widths=((32, 32), (32, 128), (128, 128), (256, 32)),
         full_layers=PAPER_LAYERS,
         models=((32, 2), (32, 4), (256, 2)),
         batch_seeds=(256,),
@@ -80,12 +81,13 @@ _SCALES = {
         calibration_s=8,
         rounds=6,
         budget_s=0,
+        sample_s=0.004,
         epochs=60,
         training_seeds=1,
     ),
     "paper": Scale(
         grid=REFERENCE_GRAPHS,
-        further=("tolokers", "pkustk02", "mycielski-12", "road-40000"),
+        further=("tolokers", "mycielski-12", "road-20000"),
         labelled=("cora", "pubmed"),
         widths=REFERENCE_WIDTHS,
         full_layers=LAYERS,
@@ -94,7 +96,8 @@ _SCALES = {
         memory_graph="powerlaw-200000-52",
         calibration_s=60,
         rounds=None,
-        budget_s=0.4,
+        budget_s=0.5,
+        sample_s=0.004,
         epochs=200,
         training_seeds=3,
     ),
@@ -142,6 +145,7 @@ class Setup:
         settings: dict[str, Any] = {
             "rounds": self.scale.rounds,
             "budget_s": self.scale.budget_s,
+            "min_sample_s": self.scale.sample_s,
             "patience_s": 0.25,
         }
         return compare(functions, seed=self.seed, **settings | options)

@@ -9,7 +9,7 @@ import pandas as pd
 from workbench.gnn import expressions
 from workbench.gnn.compositions import candidates
 from workbench.gnn.ir import Expression
-from workbench.gnn.study.contestants import DGL, OURS, OURS_ON_DGL, PYG_DEFAULT
+from workbench.gnn.study.contestants import DGL, OURS, PYG_DEFAULT
 from workbench.gnn.study.ratios import (
     best_rival,
     comparisons,
@@ -78,7 +78,6 @@ def speedups(times: pd.DataFrame) -> pd.DataFrame:
             "over_pyg_default": ratio(rows, PYG_DEFAULT),
             "over_pyg_best": ratio(rows, fastest(rows, "PyG")),
             "over_dgl": ratio(rows, DGL),
-            "dgl_model_over_dgl": ratio(rows, DGL, OURS_ON_DGL),
         }
         return over_best_rival(rows) | libraries
 
@@ -116,28 +115,25 @@ def _pick(rows: pd.DataFrame, selector: str) -> str:
     return rows.index[rows[f"picked_by_{selector}"]][0]
 
 
-def _baseline(rows: pd.DataFrame) -> str:
-    return rows.index[rows.verdict == "baseline"][0]
-
-
 def reassociation_gain(compositions: pd.DataFrame) -> tuple[float, float, float]:
-    """The chosen association over DGL's, both on torch's operators."""
+    """The choice among the paper's candidates over DGL's association, both on torch's operators."""
     return geomean_interval(
         [round_ratios(rows, TORCH_FIXED, TORCH_CHOSEN) for _, rows in comparisons(compositions)]
     )
 
 
 def sources_of_gain(compositions: pd.DataFrame) -> pd.DataFrame:
-    """A row a cell. `reassociation` times `kernels` is `both`, but for timing noise."""
+    """A row a cell. `reassociation` times `kernels` times `our_choice` is `total`, but for timing noise."""
 
     def columns(rows: pd.DataFrame) -> dict[str, Any]:
-        chosen = _pick(rows, "learned")
+        on_torch, chosen = _pick(rows, "torch"), _pick(rows, "learned")
         return {
-            "choice": chosen,
+            "choice_on_torch": on_torch,
+            "choice_on_kernels": chosen,
             "reassociation": ratio(rows, TORCH_FIXED, TORCH_CHOSEN),
-            "kernels": ratio(rows, TORCH_CHOSEN, chosen),
-            "both": ratio(rows, TORCH_FIXED, chosen),
-            "reassociation_on_kernels": ratio(rows, _baseline(rows), chosen),
+            "kernels": ratio(rows, TORCH_CHOSEN, on_torch),
+            "our_choice": ratio(rows, on_torch, chosen),
+            "total": ratio(rows, TORCH_FIXED, chosen),
         }
 
     return _by_comparison(compositions[compositions.layer.isin(PAPER_LAYERS)], columns)
@@ -155,7 +151,7 @@ def table_iii(compositions: pd.DataFrame) -> pd.DataFrame:
                 "setting": f"{layer} {mode} over DGL's association, this CPU",
                 **dict(zip(("reassociation", "low", "high"), alone, strict=True)),
                 "largest": group.reassociation.max(),
-                **{name: geomean(group[name]) for name in ("kernels", "both", "reassociation_on_kernels")},
+                **{name: geomean(group[name]) for name in ("kernels", "our_choice", "total")},
                 "kind": "measured",
                 "source": f"{_inputs(group.input)} graphs",
             }
