@@ -232,7 +232,7 @@ def _by_name(assignments: list[str] | None, scale: str | None) -> dict[str, str]
 
 
 def _print_table(name: str, caption: str, table: pd.DataFrame) -> None:
-    from workbench.runner.wording import three_digits
+    from workbench.core.display import three_digits
 
     text = table.to_string(
         index=False, max_rows=_PRINTED_ROWS, max_colwidth=60, na_rep="", float_format=three_digits

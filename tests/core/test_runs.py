@@ -54,6 +54,17 @@ def test_text_stays_text(run, texts):
         assert not any(cell.startswith(("=", "+", "-", "@")) for row in csv.reader(file) for cell in row)
 
 
+def test_a_notebook_shows_three_digits_and_whole_text(run):
+    table = run.table(
+        "t", pd.DataFrame({"x": [1.23456, np.nan], "why": ["<b>" + "long " * 30 + "end", None]})
+    )
+    shown = table._repr_html_()
+    assert all(text in shown for text in (">1.23<", "&lt;b&gt;long", "long end"))
+    assert "NaN" not in shown
+    assert table.x[0] == 1.23456
+    assert type(table[table.x > 0]) is pd.DataFrame
+
+
 def test_labels_and_missing_values_survive(run):
     run.table(
         "t", pd.DataFrame({"ok": [True, None], "why": [None, "x"]}, index=pd.Index(["a", "b"], name="k"))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench.core import provenance
+from workbench.core.display import ReadableTable
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import write_atomically
 from workbench.core.manifest import (
@@ -55,14 +56,14 @@ class RunWriter:
         has_labels = any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index)
         frame = frame.reset_index(drop=not (has_labels and len(frame)))
         if not self._begin("table", name):
-            return frame.drop(columns=SAMPLES_COLUMN, errors="ignore")
+            return ReadableTable(frame.drop(columns=SAMPLES_COLUMN, errors="ignore"))
         self._manifest["samples"].pop(name, None)
         if SAMPLES_COLUMN in frame.columns:
             samples = _long_samples(frame.pop(SAMPLES_COLUMN))
             self._manifest["samples"][name] = write_table(self.folder, f"samples/{name}.csv", samples)
         entry = write_table(self.folder, f"tables/{name}.csv", frame)
         self._commit("table", name, {**entry, "caption": caption})
-        return frame
+        return ReadableTable(frame)
 
     def figure(self, name: str, figure: Figure, caption: str = "") -> Figure:
         """Save `figures/<name>.png` and `.pdf`, and return the figure for display."""

@@ -1,7 +1,6 @@
-"""How numbers, machines and commands are written, alike in the terminal, the report and notebooks."""
+"""How parameters, machines and commands are written, alike in the terminal, the report and notebooks."""
 
 import json
-import math
 import os
 import shlex
 from collections import Counter
@@ -9,12 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.runner.studies import Study, shipped_notebooks
-
-
-def three_digits(value: float) -> str:
-    if math.isnan(value):
-        return ""
-    return f"{value:.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"
 
 
 def as_typed(value: Any) -> str:

@@ -8,14 +8,13 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.core.display import html_of, three_digits
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import shipped_folder
 from workbench.core.manifest import default_out, read_manifest
 from workbench.core.table_files import read_table
 from workbench.runner.finding import StoredRun, find_runs
-from workbench.runner.wording import as_typed, three_digits
-
-_SHOWN_ROWS = 40
+from workbench.runner.wording import as_typed
 
 
 def past_runs(*folders: str | Path) -> pd.DataFrame:
@@ -131,5 +130,5 @@ def _pane(folder: str, item: str | None) -> str:
 
 
 def _html(table: pd.DataFrame, index: bool) -> str:
-    cells = table.to_html(index=index, max_rows=_SHOWN_ROWS, na_rep="", float_format=three_digits, border=0)
+    cells = html_of(table, index)
     return f'<div class="jp-RenderedHTMLCommon" style="line-height: 1.3; padding: 0">{cells}</div>'

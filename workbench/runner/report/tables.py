@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.runner.wording import three_digits
+from workbench.core.display import three_digits
 
 # pandas' own escaping leaves < > | to print as other glyphs, and a leading [ or * to join the \\ above.
 _LATEX_OF = str.maketrans(
