@@ -39,6 +39,7 @@ _CHUNKS_PER_MEMBER = 12
 _PREFETCH_FLOATS = 768
 _PANEL_GROUP_FLOATS = 2**16  # as much of the weight as stays in the second-level cache
 _REDUCED_ROWS = 64
+_STRIP_COLUMNS = 48  # whole tiles and whole registers
 _TWO_COLUMN_CHUNK_ROWS = 512
 
 
@@ -215,8 +216,9 @@ def _weight_gradient(
 ) -> None:
     panel_width = _panel_width(width)
     padded = (width + panel_width - 1) // panel_width * panel_width
-    buffer = np.zeros(padded * _REDUCED_ROWS + 16, np.float32)
+    buffer = np.zeros((padded + _STRIP_COLUMNS) * _REDUCED_ROWS + 16, np.float32)
     packed = _aligned(buffer)
+    strip = shifted(packed, padded * _REDUCED_ROWS)
     own_sums = shifted(floats(sums), member * depth * groups * width)
     start, stop = own_share(team, member, rows)
     for first in range(start, stop, _REDUCED_ROWS):
@@ -229,15 +231,20 @@ def _weight_gradient(
                     prefetch(source, _REDUCED_ROWS * groups * width + at)
                     target = (at - at % panel_width) * count + i * panel_width + at % panel_width
                     store(packed, target, LANES, load(source, at, width - at, zeros1()) * scale)
-            x_transposed = Dense(shifted(floats(x), (first * groups + group) * depth), 1)
-            out = Dense(shifted(own_sums, group * width), groups * width)
-            soon = shifted(
-                floats(x), (first + _REDUCED_ROWS) * groups * depth + group * depth * _REDUCED_ROWS
-            )
-            finish = plain_finish(out.data, floats(0))
-            _tiles(
-                x_transposed, groups * depth, packed, count, width, soon, _REDUCED_ROWS, finish, out, 0, depth
-            )
+            block = shifted(floats(x), (first * groups + group) * depth)
+            soon = shifted(block, _REDUCED_ROWS * groups * depth + group * depth * (_REDUCED_ROWS - 1))
+            for k in range(0, depth, _STRIP_COLUMNS):
+                # Rows of x lie a power of two apart and would evict each other, so copy a strip of them.
+                for i in range(count):
+                    for at in range(0, _STRIP_COLUMNS, LANES):
+                        part = load(block, i * groups * depth + k + at, depth - k - at, zeros1())
+                        store(strip, i * _STRIP_COLUMNS + at, LANES, part)
+                out = Dense(shifted(own_sums, (k * groups + group) * width), groups * width)
+                _tiles(
+                    Dense(strip, 1), _STRIP_COLUMNS, packed, count, width,
+                    shifted(soon, k * _REDUCED_ROWS), _REDUCED_ROWS,
+                    plain_finish(out.data, floats(0)), out, 0, min(_STRIP_COLUMNS, depth - k),
+                )  # fmt: skip
     keep_alive(buffer)
 
 
