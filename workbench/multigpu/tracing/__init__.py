@@ -1,0 +1,1 @@
+"""Page-level traces: from PyTorch models, the classic kernels, arrays and files."""

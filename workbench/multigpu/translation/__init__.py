@@ -1,0 +1,1 @@
+"""The address-translation simulator: two compiled engines, the designs and the placement policies."""
