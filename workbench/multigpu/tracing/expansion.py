@@ -106,7 +106,7 @@ def _touch_tile(
     return count
 
 
-@numba.njit(cache=True, _nrt=False, error_model="numpy")
+@numba.njit(cache=True, nogil=True, no_cfunc_wrapper=True, _nrt=False, error_model="numpy")
 def _fill(
     out: Any, cursor: Any, description: Any, shares: Any, tiles: Any, box: Any, runs: Any, settings: Any
 ) -> int:

@@ -1,4 +1,4 @@
-"""Access patterns of operators that follow an index tensor. They need its values; without them, there is none."""
+"""Access patterns of operators that follow an index tensor. Without its values there is none."""
 
 import numpy as np
 

@@ -77,14 +77,18 @@ class Axis:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """A tensor's place in memory. `values` are there only for integer tensors that were really computed."""
+    """A tensor's place in memory. `index` is the tensor, if it holds integers that were computed."""
 
     allocation: Allocation
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     item_bytes: int
-    values: Any = None
+    index: Any = None
+
+    @property
+    def values(self) -> Any:
+        return None if self.index is None else self.index.detach().numpy()
 
     @property
     def dims(self) -> list[tuple[int, int]]:

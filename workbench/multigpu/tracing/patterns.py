@@ -1,4 +1,4 @@
-"""Which access pattern each ATen operator has. A pattern returns its kernels, with None for one it cannot give."""
+"""Each ATen operator's access pattern: a function that returns kernels, with None for one it cannot give."""
 
 from collections.abc import Callable
 
@@ -103,11 +103,12 @@ _OPERATORS_OF: dict[Pattern, str] = {
         hardtanh hardtanh_backward leaky_relu leaky_relu_backward elu elu_backward softplus
         softplus_backward mish mish_backward _prelu_kernel rsub floor_divide __and__ __or__ mse_loss
         mse_loss_backward""",
-    _overwrite: """copy fill zero zeros ones full arange scalar_tensor rand randn randint bernoulli uniform normal
-        zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full eye linspace""",
-    _along_rows: """_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum
-        native_layer_norm native_layer_norm_backward _fused_rms_norm""",
-    _reduction: "sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp linalg_vector_norm",
+    _overwrite: """copy fill zero zeros ones full arange scalar_tensor rand randn randint bernoulli uniform
+        normal zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full eye linspace""",
+    _along_rows: """_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
+        cumsum native_layer_norm native_layer_norm_backward _fused_rms_norm""",
+    _reduction: """sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp
+        linalg_vector_norm""",
     _batch_norm: """native_batch_norm native_batch_norm_backward _native_batch_norm_legit
         _native_batch_norm_legit_no_training""",
     _planes: """max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward

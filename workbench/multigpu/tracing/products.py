@@ -52,7 +52,7 @@ def _filters(view: View, groups: int) -> Matrices:
 
 
 def _patches(call: Call, image: View, pixels: View) -> Matrices:
-    """For each of `pixels`, its window of `image`. Padding reads the neighbouring memory of the same tensor."""
+    """For each of `pixels`, its window of `image`. Padding reads neighbouring memory of that tensor."""
     strides, (batch, channels) = image.strides[2:], _by_group(image, 1, call["groups"])
     step, padding, dilation = (
         np.resize(call[name], len(strides)) * strides for name in ("stride", "padding", "dilation")

@@ -45,7 +45,7 @@ class Unfused(TorchFunctionMode):
 
 
 class Recorder(TorchDispatchMode):
-    """With a `fake_mode`, floating-point tensors have shapes only. Integers, which index, are still computed."""
+    """With a `fake_mode`, floating-point tensors have shapes only. Integers, which index, keep values."""
 
     def __init__(self, fake_mode: FakeTensorMode | None, tile: int) -> None:
         super().__init__()
@@ -68,10 +68,10 @@ class Recorder(TorchDispatchMode):
             self.allocations.append(allocation)
             weakref.finalize(storage, _free, self._live, self.others, storage._cdata, allocation)
         is_index = tensor.dtype in (torch.int64, torch.int32, torch.bool) and type(tensor) is torch.Tensor
-        values = _numpy(tensor) if is_index and tensor.device.type == "cpu" else None
+        index = tensor if is_index and tensor.device.type == "cpu" else None
         strides = tuple(stride * item for stride in tensor.stride())
         return View(
-            allocation, int(tensor.storage_offset()) * item, tuple(tensor.shape), strides, item, values
+            allocation, int(tensor.storage_offset()) * item, tuple(tensor.shape), strides, item, index
         )
 
     def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -141,10 +141,6 @@ def shape_only(mode: FakeTensorMode, tensor: torch.Tensor) -> torch.Tensor:
         raise NeedsValues("it uses a sparse tensor")
     with mode:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-
-
-def _numpy(tensor: torch.Tensor) -> Any:
-    return tensor.detach().numpy()
 
 
 def _free(live: dict[int, Allocation], allocator: Allocator, key: int, allocation: Allocation) -> None:

@@ -93,7 +93,8 @@ class Trace:
         mixed = Trace([source for part in parts for source in part.sources], names)
         if mixed.gpus > MOST_GPUS or len(names) > MOST_TENANTS:
             raise WorkbenchError(
-                f"The mix has {len(names)} tenants on {mixed.gpus} GPUs; the limits are {MOST_TENANTS} and {MOST_GPUS}."
+                f"The mix has {len(names)} tenants on {mixed.gpus} GPUs; "
+                f"the limits are {MOST_TENANTS} and {MOST_GPUS}."
             )
         return mixed
 
@@ -124,7 +125,7 @@ class Trace:
         return sum(source.footprint_pages(page_bytes) for source in self.sources)
 
     def chunks(self, machine: Machine | str | None = None) -> Iterator[pd.DataFrame]:
-        """One source after another, its requests as that machine would see them, with `from_arrays`' columns."""
+        """The requests as that machine would see them, with `from_arrays`' columns, source by source."""
         machine, buffer, kernel = self.machine_for(machine), np.zeros(BATCH_REQUESTS, REQUEST), -1
         for number in range(len(self.sources)):
             for batch in self.batches(number, machine, buffer):

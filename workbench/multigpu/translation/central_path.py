@@ -1,4 +1,4 @@
-"""A timed L2 miss on a machine with one page table: the shared TLB, then a walk, which a peer probe may race."""
+"""A timed L2 miss where there is one page table: the shared TLB, then a walk, which a probe may race."""
 
 from workbench.multigpu.translation import directory, events, hierarchy, walkers
 from workbench.multigpu.translation.compiling import compiled

@@ -38,7 +38,7 @@ def compiled(function: Function) -> Function:
 
 def engine(function: Callable[..., Any]) -> Callable[..., Any]:
     """An entry from Python. `function` must close over `SOURCE_HASH`."""
-    return numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(cache=True, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
 class _Column(types.Type):

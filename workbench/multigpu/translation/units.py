@@ -1,4 +1,4 @@
-"""The timing engine inside a GPU: compute units issue requests, misses merge at the L2, and answers come back."""
+"""The timing engine inside a GPU: compute units issue requests, misses merge, and answers come back."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Pools of page walkers, each with one queue and one walk cache. A GPU's pool has its number; the host's is last."""
+"""Pools of page walkers, each with a queue and a walk cache. The GPUs' come first, then the host's."""
 
 from workbench.multigpu.translation import events, tlb
 from workbench.multigpu.translation.compiling import compiled

@@ -1,6 +1,6 @@
 """STAR (MICRO 2024): two sparsely used ranges share one entry of the shared TLB, half its slots each.
 
-The range in `sim.tags` has the lower half, and that in `sim.partners` the upper. `sim.marks` holds the layout.
+The range in `sim.tags` has the lower half, that in `sim.partners` the upper. `sim.marks` holds the layout.
 """
 
 from workbench.multigpu.requests import PAGE_NUMBER_BITS
@@ -69,7 +69,7 @@ def look_up(sim: State, key: int) -> int:
 
 @compiled
 def _lay_out(sim: State, entry: int, side: int, layout: int) -> None:
-    """Keep only the range on that side, on side 0 under a new layout. Of two that collide, the later page stays."""
+    """Keep only that side's range, on side 0 in a new layout. Of two pages that collide, the later stays."""
     first, pages = entry << sim.slot_bits, 2 * _half(sim)
     for offset in range(pages):
         slot, check = _place(sim, entry, side, offset)
