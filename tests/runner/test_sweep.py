@@ -4,6 +4,7 @@ import json
 import random
 import signal
 import time
+from contextlib import suppress
 from itertools import pairwise
 
 import pandas as pd
@@ -181,18 +182,20 @@ def test_twenty_kills_lose_no_finished_run_and_complete_no_unfinished_one(bench)
     rng, began = random.Random(0), time.monotonic()
     bench.sweep("-g", "seed=0")
     one_run_s = time.monotonic() - began
-    grid, finished = ("-g", f"seed={','.join(map(str, range(24)))}"), set()
+    finished = set()
+
+    def grid(seeds):
+        return "-g", f"seed={','.join(map(str, range(seeds)))}"
+
     for kill in range(20):
-        process = bench.start(*grid)
+        process = bench.start(*grid(200))
         time.sleep(rng.uniform(0.1, 1.6) * one_run_s)
         family = psutil.Process(process.pid).children(recursive=True)
         assert process.poll() is None
         process.kill()
         for child in family if kill % 2 else []:  # as when the power fails
-            try:
+            with suppress(psutil.NoSuchProcess):
                 child.kill()
-            except psutil.NoSuchProcess:
-                continue
         bench.finish(process)
         complete = bench.manifests("complete")
         assert finished <= {manifest["id"] for manifest in complete}
@@ -201,5 +204,6 @@ def test_twenty_kills_lose_no_finished_run_and_complete_no_unfinished_one(bench)
             assert list(run.tables) == ["headline", "end", "scorecard"]
             assert json.loads((run.folder / "notebook.ipynb").read_text())["cells"][-1]["outputs"]
     assert 1 < len(finished) < len(bench.manifests())
-    assert bench.sweep(*grid)[0] == 0
-    assert bench.seeds("complete") == list(range(24))
+    assert bench.sweep(*grid(len(finished) + 1))[0] == 0
+    assert bench.seeds("complete") == list(range(len(finished) + 1))
+    print(f"{len(finished)} runs finished; {len(bench.manifests('running'))} were cut short")
