@@ -3,6 +3,7 @@ PYTHON ?= $(shell for p in python3.11 python3 python; do $$p -c 'import sys; sys
 SCALE ?= quick
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+ORACLES := .venv/.oracles
 
 .PHONY: reproduce lab test test-full lint install
 
@@ -12,10 +13,10 @@ reproduce: $(INSTALLED)
 lab: $(INSTALLED)
 	$(BIN)/workbench lab
 
-test: lint
+test: lint $(ORACLES)
 	$(BIN)/pytest
 
-test-full: lint
+test-full: lint $(ORACLES)
 	$(BIN)/pytest -m "slow or not slow"
 
 lint: $(INSTALLED)
@@ -25,6 +26,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+# These need a C compiler. Without one, the tests that use them skip and say why.
+$(ORACLES): $(INSTALLED)
+	-$(BIN)/python -m pip install --constraint constraints.txt --editable ".[oracles]" && touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer was not found; name it: make PYTHON=/path/to/python"; exit 1; }

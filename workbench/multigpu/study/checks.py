@@ -30,7 +30,15 @@ _ONE_EACH, _ASKS_A = [[1], [2], [3], [4]], [(0, 5), (1, 1), (2, 1), (3, 1)]
 _UNEVEN, _ASKS_B = [[1, 2], [3], [4, 5], [6]], [(2, 0x11), (2, 7), (1, 0x12), (1, 0x13)]
 _OWNED = list(zip(range(7, 15), (0, 0, 1, 2, 2, 2, 3, 0), strict=True))
 _EXAMPLES = [
-    _Example("Fig. 10", "baseline", (1, 4), _ONE_EACH, [(1, 0), (2, 1), (3, 2), (4, 3)], _ASKS_A, "miss miss IOMMU IOMMU"),
+    _Example(
+        "Fig. 10",
+        "baseline",
+        (1, 4),
+        _ONE_EACH,
+        [(1, 0), (2, 1), (3, 2), (4, 3)],
+        _ASKS_A,
+        "miss miss IOMMU IOMMU",
+    ),
     _Example("Fig. 10", "least-tlb", (1, 4), _ONE_EACH, [], _ASKS_A, "miss IOMMU peer peer"),
     _Example("Fig. 13", "baseline", (2, 8), _UNEVEN, _OWNED, _ASKS_B, "miss miss miss miss"),
     _Example("Fig. 13", "least-tlb-spill", (2, 8), _UNEVEN, _OWNED, _ASKS_B, "miss peer miss miss"),
@@ -92,5 +100,7 @@ def queue_check(seed: int = 0, requests: int = 200_000) -> pd.DataFrame:
     for load in (0.2, 0.5, 0.8):
         arrivals = np.round(np.cumsum(gaps) / gaps.mean() * service / load)
         stats = simulate(Trace.from_arrays(np.arange(requests), cycle=arrivals), timed=True, machine=machine)
-        rows.append((load, load * service / (2 * (1 - load)), (stats.queue_cycles or 0) / requests, "simulated"))
+        rows.append(
+            (load, load * service / (2 * (1 - load)), (stats.queue_cycles or 0) / requests, "simulated")
+        )
     return pd.DataFrame(rows, columns=["load", "formula_cycles", "our_cycles", "kind"])

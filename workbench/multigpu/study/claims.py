@@ -12,7 +12,9 @@ from workbench.multigpu.study.running import geomean
 from workbench.multigpu.study.setup import Setup
 
 _TARGET = "project target"
-_CONTEXT = "the paper ran real GPU kernels on a modified MGPUSim; ours is a model fed with generated page traces"
+_CONTEXT = (
+    "the paper ran real GPU kernels on a modified MGPUSim; ours is a model fed with generated page traces"
+)
 # Best first. "baseline" is a gain of nothing.
 _ORDERINGS = [
     ("infinite", "least-tlb", "baseline"),
@@ -34,7 +36,10 @@ def _speedups(tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.Series]:
 
 
 def _published(tables: Mapping[str, pd.DataFrame]) -> Iterator[Claim]:
-    speedups, published = _speedups(tables), pd.read_csv(Path(__file__).with_name("published.csv"), index_col="design")
+    speedups, published = (
+        _speedups(tables),
+        pd.read_csv(Path(__file__).with_name("published.csv"), index_col="design"),
+    )
     for key, row in published.iterrows():
         ours = speedups[key]
         yield Claim(
@@ -59,11 +64,14 @@ def _published(tables: Mapping[str, pd.DataFrame]) -> Iterator[Claim]:
             unit="steps that hold by over 1%",
             kind="simulated",
             verdict="met" if held == len(order) - 1 else "missed",
-            reason="ours: " + ", ".join(f"{name} {mean:.3f}x" for name, mean in zip(names, means, strict=True)),
+            reason="ours: "
+            + ", ".join(f"{name} {mean:.3f}x" for name, mean in zip(names, means, strict=True)),
         )
 
 
-def _target(setup: Setup, claim: str, target: float, ours: float, unit: str, is_met: bool, reason: str) -> Claim:
+def _target(
+    setup: Setup, claim: str, target: float, ours: float, unit: str, is_met: bool, reason: str
+) -> Claim:
     counts = setup.scale_name == "paper" and setup.has_transformers
     return Claim(
         claim=claim,
@@ -72,15 +80,21 @@ def _target(setup: Setup, claim: str, target: float, ours: float, unit: str, is_
         ours=ours,
         unit=unit,
         verdict=("met" if is_met else "missed") if counts else "not comparable",
-        reason=reason + ("" if counts else "; the target is for the paper scale, with transformers installed"),
+        reason=reason
+        + ("" if counts else "; the target is for the paper scale, with transformers installed"),
     )
 
 
 def _targets(setup: Setup, tables: Mapping[str, pd.DataFrame]) -> Iterator[Claim]:
     for engine, target in (("counting", 10), ("timing", 2)):
         slowest = tables["engines"].query("engine == @engine").sort_values("million_per_s").iloc[0]
-        rate, reason = slowest.million_per_s, f"on the slowest model, {slowest.workload}; one core, baseline design"
-        yield _target(setup, f"Speed of the {engine} engine", target, rate, "million requests/s", rate >= target, reason)
+        rate, reason = (
+            slowest.million_per_s,
+            f"on the slowest model, {slowest.workload}; one core, baseline design",
+        )
+        yield _target(
+            setup, f"Speed of the {engine} engine", target, rate, "million requests/s", rate >= target, reason
+        )
     whole, long = tables["module_to_table"].iloc[0], tables["long_run"].iloc[0]
     reason = f"{whole.workload}: three designs on both engines, already compiled"
     yield _target(setup, "From module to table", 60, whole.total_s, "s", whole.total_s <= 60, reason)

@@ -8,7 +8,18 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from workbench.core.style import BLUE, COLOUR_OF_KIND, GREEN, GREY, ORANGE, PURPLE, RED, SKY, new_figure, styled
+from workbench.core.style import (
+    BLUE,
+    COLOUR_OF_KIND,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    RED,
+    SKY,
+    new_figure,
+    styled,
+)
 from workbench.multigpu import Machine, Tlb
 from workbench.multigpu.study.running import CONTESTS
 from workbench.multigpu.study.tables import TIME_PARTS
@@ -28,7 +39,10 @@ def _walkers_text(machine: Machine, count: int, table: str) -> str:
 
 
 def _draw_machine(axes: Any, machine: Machine) -> None:
-    own = [(_tlb_text(f"L1 TLB of each of {machine.cus} CUs", machine.l1), SKY), (_tlb_text("L2 TLB", machine.l2), SKY)]
+    own = [
+        (_tlb_text(f"L1 TLB of each of {machine.cus} CUs", machine.l1), SKY),
+        (_tlb_text("L2 TLB", machine.l2), SKY),
+    ]
     if machine.placement:
         own.append((_walkers_text(machine, machine.gpu_walkers, "the GPU's table"), ORANGE))
     beyond = [(_tlb_text("shared TLB", machine.shared), SKY)] if machine.shared else []
@@ -38,14 +52,21 @@ def _draw_machine(axes: Any, machine: Machine) -> None:
     for depth in (2, 1, 0):
         corner = (0.03 + 0.02 * depth, -0.5 - 0.09 * depth)
         axes.add_patch(Rectangle(corner, 0.9, len(own), facecolor="white", edgecolor=GREY))
-    axes.text(0.48, -0.85, f"{machine.gpus} GPUs, {machine.page_bytes / 1024:g} KB pages", ha="center", color=GREY)
+    axes.text(
+        0.48, -0.85, f"{machine.gpus} GPUs, {machine.page_bytes / 1024:g} KB pages", ha="center", color=GREY
+    )
     heights = [*range(len(own)), *(len(own) + 0.35 + np.arange(len(beyond)))]
     for position, (text, colour) in enumerate(own + beyond):
         height = heights[position]
         axes.add_patch(Rectangle((0.06, height - 0.33), 0.84, 0.66, color=colour, alpha=0.3, linewidth=0))
         axes.text(0.48, height, text, ha="center", va="center", fontsize=8)
         if position:
-            axes.annotate("", (0.48, height - 0.33), (0.48, heights[position - 1] + 0.33), arrowprops={"arrowstyle": "->"})
+            axes.annotate(
+                "",
+                (0.48, height - 0.33),
+                (0.48, heights[position - 1] + 0.33),
+                arrowprops={"arrowstyle": "->"},
+            )
     if machine.host_link_cycles:
         axes.text(0.52, len(own) - 0.24, f"link, {machine.host_link_cycles} ns", va="center", fontsize=8)
     axes.set(xlim=(0, 1), ylim=(5.8, -1.2))
@@ -56,7 +77,9 @@ def _draw_machine(axes: Any, machine: Machine) -> None:
 def draw_hierarchy(machines: dict[str, Machine]) -> Figure:
     """The path of a miss through each machine."""
     figure = new_figure(3.3 * len(machines), 4.2)
-    for axes, (name, machine) in zip(figure.subplots(1, len(machines), squeeze=False)[0], machines.items(), strict=True):
+    for axes, (name, machine) in zip(
+        figure.subplots(1, len(machines), squeeze=False)[0], machines.items(), strict=True
+    ):
         _draw_machine(axes, machine)
         axes.set_title(name)
     figure.suptitle("The simulated machines: a miss follows the arrows")
@@ -104,10 +127,14 @@ def plot_speedups(table: pd.DataFrame, rows: str, series: str, title: str) -> Fi
     axes = figure.subplots()
     for position, (name, group) in enumerate(groups):
         heights = group[rows].map(names.index) + 0.6 * ((position + 0.5) / groups.ngroups - 0.5)
-        axes.plot(group.speedup, heights, _MARKERS[position], color=_COLOURS[position], label=name, markersize=5)
+        axes.plot(
+            group.speedup, heights, _MARKERS[position], color=_COLOURS[position], label=name, markersize=5
+        )
     axes.axvline(1, color=GREY, linewidth=1)
     axes.hlines(np.arange(1, len(names)) - 0.5, 0, 1, transform=axes.get_yaxis_transform(), color="#E5E5E5")
-    axes.set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5), xlabel="modelled speed-up")
+    axes.set(
+        yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5), xlabel="modelled speed-up"
+    )
     _ratio_axis(axes.xaxis, table.speedup)
     figure.legend(loc="outside lower center", ncols=groups.ngroups)
     figure.suptitle(f"{title} (simulated)")
@@ -121,7 +148,9 @@ def plot_time(table: pd.DataFrame) -> Figure:
     panels = figure.subplots(machines.ngroups, sharex=True, height_ratios=machines.size())
     for axes, (machine, rows) in zip(panels, machines, strict=True):
         _stack(axes, rows.workload, rows[list(TIME_PARTS)], (SKY, RED, ORANGE, GREEN, PURPLE, GREY))
-        axes.bar_label(axes.containers[-1], [f"{cycles:,.0f} ns" for cycles in rows.cycles_per_request], padding=4)
+        axes.bar_label(
+            axes.containers[-1], [f"{cycles:,.0f} ns" for cycles in rows.cycles_per_request], padding=4
+        )
         axes.set_title(f"{machine} machine", loc="left")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
     figure.suptitle("Where translation time goes, and a request's mean wait (simulated baselines)")
@@ -131,9 +160,17 @@ def plot_time(table: pd.DataFrame) -> Figure:
 @styled()
 def plot_reach(table: pd.DataFrame) -> Figure:
     figure, loops = new_figure(9, 3), table.groupby(["machine", "loop"], sort=False)
-    for axes, ((machine, loop), rows) in zip(figure.subplots(1, loops.ngroups, sharey=True), loops, strict=True):
+    for axes, ((machine, loop), rows) in zip(
+        figure.subplots(1, loops.ngroups, sharey=True), loops, strict=True
+    ):
         for (design, line), style in zip(rows.groupby("design", sort=False), ("o-", "s--"), strict=True):
-            axes.plot(line.footprint, line.other_walks / (line.requests - line.cold_walks), style, label=design, markersize=4)
+            axes.plot(
+                line.footprint,
+                line.other_walks / (line.requests - line.cold_walks),
+                style,
+                label=design,
+                markersize=4,
+            )
         axes.set(title=loop, xlabel="1 MB ranges in the loop" if machine == "star" else "pages in the loop")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend()
@@ -154,7 +191,14 @@ def plot_sweeps(table: pd.DataFrame) -> Figure:
             continue
         for design, colour, marker in zip(CONTESTS, _COLOURS, _MARKERS, strict=True):
             line = cell[cell.design == design]
-            axes.plot(line.value.map("{:g}".format), line.speedup, marker=marker, color=colour, label=design, markersize=4)
+            axes.plot(
+                line.value.map("{:g}".format),
+                line.speedup,
+                marker=marker,
+                color=colour,
+                label=design,
+                markersize=4,
+            )
         axes.axhline(1, color=GREY, linewidth=1, zorder=0)
         axes.set(xlabel=sweeps[column], title=workloads[row])
         _ratio_axis(axes.yaxis, cell.speedup)
@@ -167,7 +211,9 @@ def plot_sweeps(table: pd.DataFrame) -> Figure:
 def plot_race(table: pd.DataFrame, title: str) -> Figure:
     figure = new_figure(8, 2.6)
     axes = figure.subplots()
-    axes.bar_label(axes.barh(table.design, table.speedup, color=COLOUR_OF_KIND["simulated"]), fmt="%.2fx", padding=3)
+    axes.bar_label(
+        axes.barh(table.design, table.speedup, color=COLOUR_OF_KIND["simulated"]), fmt="%.2fx", padding=3
+    )
     axes.axvline(1, color=GREY, linewidth=1, zorder=0)
     axes.invert_yaxis()
     axes.margins(x=0.1)

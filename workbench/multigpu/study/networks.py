@@ -1,4 +1,4 @@
-"""The models that the study traces. A trace does not depend on the weights' values, so nothing is downloaded."""
+"""The models that the study traces. Their traces do not depend on the weights, so nothing is downloaded."""
 
 from typing import Any
 
@@ -29,7 +29,12 @@ def stand_in(name: str, batch: int, width: int) -> Network:
     if name == "CNN":
         layers: list[nn.Module] = []
         for before, after in ((3, width // 8), (width // 8, width // 4), (width // 4, width // 2)):
-            layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
+            layers += [
+                nn.Conv2d(before, after, 3, padding=1),
+                nn.BatchNorm2d(after),
+                nn.ReLU(),
+                nn.MaxPool2d(2),
+            ]
         head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width // 2, 10)]
         return nn.Sequential(*layers, *head), (torch.randn(batch, 3, width // 4, width // 4),)
     blocks = [nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(width // 128)]

@@ -15,7 +15,7 @@ _NEVER = 2**60
 
 @numba.njit(cache=True, nogil=True)
 def _advance(costs: Any, pages: Any, gpus: Any, writes: Any, sizes: Any, page_bytes: int) -> None:
-    """`costs[page, holders]`: the fewest bytes that serve the page's requests so far and end with those holders."""
+    """`costs[page, holders]`: the fewest bytes that serve the page so far and end with those holders."""
     states = costs.shape[1]
     for request in range(len(pages)):
         cost, own = costs[pages[request]], 1 << gpus[request]
@@ -37,7 +37,7 @@ def _advance(costs: Any, pages: Any, gpus: Any, writes: Any, sizes: Any, page_by
 
 
 def fewest_bytes(trace: Trace, machine: Machine) -> int:
-    """A floor under `moved_bytes + remote_bytes` in the counting engine's order: all is known, and memory is free.
+    """A floor under `moved_bytes + remote_bytes` in the counting engine's order, with unlimited memory.
 
     A copy costs a page, the first one too. A remote access costs its lines. A write needs a single copy.
     """

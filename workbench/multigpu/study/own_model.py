@@ -24,7 +24,9 @@ def _load_model(location: str) -> tuple[nn.Module, Any]:
     path = Path(file).expanduser()
     function = runpy.run_path(str(path)).get(name) if path.is_file() else None
     if not callable(function):
-        raise WorkbenchError(f"model must name a file and a function in it, as net.py:build, not {location!r}.")
+        raise WorkbenchError(
+            f"model must name a file and a function in it, as net.py:build, not {location!r}."
+        )
     provenance.note_file(path)
     built = function()
     if not (isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], nn.Module)):
@@ -44,7 +46,7 @@ def load_own(model: str, trace_file: str, **options: Any) -> Trace | None:
 def race(trace: Trace) -> pd.DataFrame:
     """Each design against the baseline of its own paper's machine, with as many GPUs as the trace has.
 
-    A stored trace keeps its pages on STAR's machine too, and every machine gets the compute units that it uses.
+    For a stored trace, every machine takes its page size and number of compute units too.
     """
     changes = {}
     if stored := [source for source in trace.sources if isinstance(source, Stored)]:

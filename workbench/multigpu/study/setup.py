@@ -133,8 +133,14 @@ def prepare(scale: str = "quick", seed: int = 0) -> Setup:
         raise unknown_name("scale", scale, SCALES)
     setup = Setup(scale, seed, scale != "smoke" and util.find_spec("transformers") is not None)
     if scale != "smoke" and not setup.has_transformers:
-        print("A small CNN and transformer stand in for ResNet-50, BERT and GPT-2.", how_to_install("translation"))
-    for passes, traces in ((setup.scale.passes, setup.models), (setup.scale.further_passes, setup.further_models)):
+        print(
+            "A small CNN and transformer stand in for ResNet-50, BERT and GPT-2.",
+            how_to_install("translation"),
+        )
+    for passes, traces in (
+        (setup.scale.passes, setup.models),
+        (setup.scale.further_passes, setup.further_models),
+    ):
         for run in progress(dict.fromkeys(map(setup.available, passes)), "tracing"):
             traces[run.name] = trace(*setup.network(run), parallelism=run.parallelism, training=run.training)
     setup.kernels = {name: setup.kernel(name, setup.scale.kernel_mb) for name in setup.scale.kernels}

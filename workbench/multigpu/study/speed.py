@@ -27,7 +27,11 @@ def time_engines(setup: Setup) -> pd.DataFrame:
         engines = {"counting": partial(simulate, one), "timing": partial(simulate, one, timed=True)}
         times = compare(engines, rounds=setup.scale.timing_rounds, warmup=0, check=_accounts_for_all)
         requests = simulate(one).requests
-        rates = requests / 1e3 / times[["median_ms", "high_ms", "low_ms"]].set_axis(["million_per_s", "low", "high"], axis=1)
+        rates = (
+            requests
+            / 1e3
+            / times[["median_ms", "high_ms", "low_ms"]].set_axis(["million_per_s", "low", "high"], axis=1)
+        )
         table = pd.DataFrame({"workload": name, "engine": times.name, "requests": requests})
         rows.append(table.join(rates).join(times[["rounds", "kind", "samples_ms"]]))
     return pd.concat(rows, ignore_index=True)
@@ -45,7 +49,9 @@ def module_to_table(setup: Setup) -> pd.DataFrame:
     traced = perf_counter()
     tables.tlbs({run.name: one})
     seconds = {"tracing_s": traced - start, "simulating_s": perf_counter() - traced}
-    return pd.DataFrame([{"workload": run.name, **seconds, "total_s": sum(seconds.values()), "kind": "measured"}])
+    return pd.DataFrame(
+        [{"workload": run.name, **seconds, "total_s": sum(seconds.values()), "kind": "measured"}]
+    )
 
 
 def long_run(setup: Setup) -> pd.DataFrame:
@@ -68,4 +74,6 @@ def long_run(setup: Setup) -> pd.DataFrame:
         done.set()
         watcher.join()
     row = {"workload": one.tenants[0], "requests": stats.requests, "seconds": perf_counter() - start}
-    return pd.DataFrame([row | {"before_gb": samples[0] / 1e9, "peak_gb": max(samples) / 1e9, "kind": "measured"}])
+    return pd.DataFrame(
+        [row | {"before_gb": samples[0] / 1e9, "peak_gb": max(samples) / 1e9, "kind": "measured"}]
+    )

@@ -35,12 +35,16 @@ def reach(setup: Setup) -> pd.DataFrame:
     step = 4 if setup.scale_name == "smoke" else 1
     cases: list[tuple[str, str, str, int, Trace]] = []
     for pages in range(3072, 7681, 256 * step):
-        cases += [("least-tlb", design, "private pages", pages, loop(pages)) for design in ("baseline", "least-tlb")]
+        cases += [
+            ("least-tlb", design, "private pages", pages, loop(pages)) for design in ("baseline", "least-tlb")
+        ]
     for ranges in range(512, 2561, 128 * step):
         for used in (4, 12):
             lap = loop(ranges * used, 1, used)
             cases += [("star", design, f"{used} of 16 pages", ranges, lap) for design in ("baseline", "star")]
-    results = run_all({case[:4]: partial(simulate, case[4], case[1], machine=case[0]) for case in cases}, "reach")
+    results = run_all(
+        {case[:4]: partial(simulate, case[4], case[1], machine=case[0]) for case in cases}, "reach"
+    )
     return pd.DataFrame(
         {
             **dict(zip(("machine", "design", "loop", "footprint"), key, strict=True)),
@@ -52,7 +56,7 @@ def reach(setup: Setup) -> pd.DataFrame:
 
 
 def designs(setup: Setup) -> pd.DataFrame:
-    """Each design's speed-up against footprint, page size and number of GPUs. The last two sweep a model too."""
+    """Each design's speed-up against footprint, page size and GPUs; at `paper` scale, on a model too."""
     scale, cases = setup.scale, dict[tuple[str, float, str], tuple[Trace, dict[str, Any]]]()
     run = setup.available(scale.passes[0])
     network = setup.network(run)
@@ -60,7 +64,10 @@ def designs(setup: Setup) -> pd.DataFrame:
         for size_mb in scale.footprints_mb:
             cases["footprint (MB)", size_mb, name] = setup.kernel(name, size_mb).repeated(2), {}
         for page_kb in _PAGE_KB:
-            cases["page (KB)", page_kb, name] = setup.kernel(name, scale.kernel_mb).repeated(2), {"page_bytes": page_kb << 10}
+            cases["page (KB)", page_kb, name] = (
+                setup.kernel(name, scale.kernel_mb).repeated(2),
+                {"page_bytes": page_kb << 10},
+            )
         for gpus in scale.gpu_counts:
             cases["GPUs", gpus, name] = setup.kernel(name, scale.kernel_mb, gpus).repeated(2), {}
     if setup.scale_name == "paper":
@@ -76,7 +83,9 @@ def assumptions(setup: Setup) -> pd.DataFrame:
     workload = setup.kernel(setup.scale.swept_kernels[0], setup.scale.kernel_mb).repeated(2)
     cases = {"as in the tables": (workload, dict[str, int]())}
     for name, values in _ASSUMPTIONS.items():
-        cases |= {f"{name} {getattr(Machine(), name)} -> {value}": (workload, {name: value}) for value in values}
+        cases |= {
+            f"{name} {getattr(Machine(), name)} -> {value}": (workload, {name: value}) for value in values
+        }
     table = gains(cases, ["setting"]).pivot_table("speedup", "setting", "design", sort=False)
     return table.rename_axis(columns=None).reset_index().assign(kind="simulated")
 

@@ -26,7 +26,9 @@ _PARTS = [f"{part}_cycles" for part in TIME_PARTS]
 
 def _frame(results: Mapping[tuple[str, ...], Stats], names: list[str]) -> pd.DataFrame:
     """A row for each result, with its speed-up over the first of its group and its cycles by request."""
-    table = pd.DataFrame({**stats.as_dict(), **dict(zip(names, key, strict=True))} for key, stats in results.items())
+    table = pd.DataFrame(
+        {**stats.as_dict(), **dict(zip(names, key, strict=True))} for key, stats in results.items()
+    )
     if table.cycles.notna().all():
         table["modelled_ms"] = table.cycles / 1e6
         table["speedup"] = table.groupby(names[:-1]).cycles.transform("first") / table.cycles
@@ -52,7 +54,10 @@ def tlbs(traces: Mapping[str, Trace]) -> pd.DataFrame:
     """Hits and walks from the counting engine, and time from the timing engine, on least-TLB's machine."""
     names, cases = ["workload", "design"], [(name, design) for name in traces for design in _TLB_DESIGNS]
     counted, timed = (
-        _frame(run_all({case: partial(simulate, traces[case[0]], case[1], mode) for case in cases}, "TLBs"), names)
+        _frame(
+            run_all({case: partial(simulate, traces[case[0]], case[1], mode) for case in cases}, "TLBs"),
+            names,
+        )
         for mode in (False, True)
     )
     hits = ["requests", "l1_hits", "l2_hits", "shared_hits", "peer_hits", "cold_walks", "other_walks"]
@@ -71,7 +76,9 @@ def _mixes(setup: Setup) -> dict[tuple[str, str], list[tuple[str, float, int]]]:
     return {
         **{("least-tlb", mix): [(name, scale.mix_mb, 1) for name in mix.split("+")] for mix in scale.mixes},
         **{
-            ("star", mix): [(name, scale.star_mb, gpus) for name, gpus in zip(mix.split("+"), (3, 2, 2), strict=True)]
+            ("star", mix): [
+                (name, scale.star_mb, gpus) for name, gpus in zip(mix.split("+"), (3, 2, 2), strict=True)
+            ]
             for mix in scale.star_mixes
         },
     }
@@ -82,7 +89,11 @@ def tenants(setup: Setup) -> pd.DataFrame:
     mixes = _mixes(setup)
     members = {(machine, member) for (machine, _), mix in mixes.items() for member in mix}
     alone = run_all(
-        {key: partial(simulate, setup.kernel(*key[1]), timed=True, machine=key[0]) for key in sorted(members)}, "alone"
+        {
+            key: partial(simulate, setup.kernel(*key[1]), timed=True, machine=key[0])
+            for key in sorted(members)
+        },
+        "alone",
     )
     traces = {key: Trace.mix([setup.kernel(*member) for member in mix]) for key, mix in mixes.items()}
     jobs = {
@@ -130,30 +141,46 @@ def walks(traces: Mapping[str, Trace]) -> pd.DataFrame:
         for design in designs
     }
     names = ["workload", "machine", "design"]
-    counts = ["cold_walks", "other_walks", "faults", "skipped_walks", "forwards", "invalidations", "wrong_mappings"]
+    counts = [
+        "cold_walks",
+        "other_walks",
+        "faults",
+        "skipped_walks",
+        "forwards",
+        "invalidations",
+        "wrong_mappings",
+    ]
     return _frame(run_all(jobs, "walks"), names)[[*names, *counts, *_PARTS, "modelled_ms", "speedup", "kind"]]
 
 
 def placement(traces: Mapping[str, Trace]) -> pd.DataFrame:
-    """The policies on GRIT's machine: counts and bytes from the counting engine, time from the timing engine."""
+    """The policies on GRIT's machine: counts and bytes from one engine, and time from the other."""
     names, cases = ["workload", "policy"], [(name, policy) for name in traces for policy in POLICIES]
     counted, timed = (
         _frame(
             run_all(
-                {case: partial(simulate, traces[case[0]], timed=mode, machine="grit", placement=case[1]) for case in cases},
+                {
+                    case: partial(simulate, traces[case[0]], timed=mode, machine="grit", placement=case[1])
+                    for case in cases
+                },
                 "placement",
             ),
             names,
         )
         for mode in (False, True)
     )
-    floors = run_all({name: partial(fewest_bytes, trace, Machine.preset("grit")) for name, trace in traces.items()}, "optimum")
+    floors = run_all(
+        {name: partial(fewest_bytes, trace, Machine.preset("grit")) for name, trace in traces.items()},
+        "optimum",
+    )
     table = counted[[*names, "cold_walks", "faults", "migrations", "copies", "evictions"]].assign(
         moved_mb=counted.moved_bytes / 2**20,
         remote_mb=counted.remote_bytes / 2**20,
         over_optimum=(counted.moved_bytes + counted.remote_bytes) / counted.workload.map(floors),
     )
-    return table.join(timed[["faults", "modelled_ms", "speedup", "kind"]].rename(columns={"faults": "timed_faults"}))
+    return table.join(
+        timed[["faults", "modelled_ms", "speedup", "kind"]].rename(columns={"faults": "timed_faults"})
+    )
 
 
 def time_spent(tlb_table: pd.DataFrame, walk_table: pd.DataFrame) -> pd.DataFrame:
@@ -162,4 +189,6 @@ def time_spent(tlb_table: pd.DataFrame, walk_table: pd.DataFrame) -> pd.DataFram
     table = table[table.design == "baseline"].reset_index(drop=True)
     total = table[_PARTS].sum(axis=1)
     shares = table[_PARTS].div(total, axis=0).set_axis(TIME_PARTS, axis=1)
-    return table[["machine", "workload"]].assign(cycles_per_request=total).join(shares).assign(kind="simulated")
+    return (
+        table[["machine", "workload"]].assign(cycles_per_request=total).join(shares).assign(kind="simulated")
+    )

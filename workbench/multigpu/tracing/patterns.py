@@ -104,7 +104,8 @@ _OPERATORS_OF: dict[Pattern, str] = {
         softplus_backward mish mish_backward _prelu_kernel rsub floor_divide __and__ __or__ mse_loss
         mse_loss_backward""",
     _overwrite: """copy fill zero zeros ones full arange scalar_tensor rand randn randint bernoulli uniform
-        normal zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full eye linspace""",
+        normal zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full eye
+        linspace""",
     _along_rows: """_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
         cumsum native_layer_norm native_layer_norm_backward _fused_rms_norm""",
     _reduction: """sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp
