@@ -74,7 +74,7 @@ READS = {
     "two indices": (lambda table, index: table[:, index % 4, -index], randn(2, 4, 100, 64), INDEX),
     "gather": (lambda table, index: table.gather(1, index.view(5, 1) * 9), randn(6, 1024), INDEX),
     "gathered rows": (
-        lambda table, index: table.gather(0, index[:, None].expand(5, 64)),
+        lambda table, index: table[:, :64].gather(0, index[:, None].expand(5, 64)),
         randn(100, 128),
         INDEX,
     ),

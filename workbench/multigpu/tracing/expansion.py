@@ -93,13 +93,13 @@ def _touch_tile(
                 page = address >> page_bits
                 page_end = min(end, (page + 1) << page_bits)
                 earlier = count - 1 if page <= highest_page else first - 1
-                while earlier >= first and out[earlier].page != page:
+                while earlier >= first and out[earlier]["page"] != page:
                     earlier -= 1
                 lines = ((page_end - 1) >> LINE_BITS) - (address >> LINE_BITS) + 1
                 if earlier >= first:
-                    out[earlier].accesses += lines
+                    out[earlier]["accesses"] += lines
                 else:
-                    out[count].page, out[count].accesses = page, lines
+                    out[count]["page"], out[count]["accesses"] = page, lines
                     count, highest_page = count + 1, max(highest_page, page)
                 address = page_end
         previous = row
@@ -146,8 +146,8 @@ def _fill(
                 write, allocation = operands[operand, _WRITE], operands[operand, _ALLOCATION]
                 for position in range(before, count):
                     request = out[position]
-                    request.gpu, request.cu, request.tenant = first_gpu + gpu, cu, tenant
-                    request.write, request.allocation = write, allocation
+                    request["gpu"], request["cu"], request["tenant"] = first_gpu + gpu, cu, tenant
+                    request["write"], request["allocation"] = write, allocation
         if unit == len(shares) * cus:
             unit, step = 0, step + 1
             if step == steps:

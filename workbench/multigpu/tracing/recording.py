@@ -110,7 +110,7 @@ class Recorder(TorchDispatchMode):
     def _note(
         self, func: Any, name: str, arguments: dict[str, Any], results: Any, written: list[torch.Tensor]
     ) -> None:
-        inputs = _tensors({key: value for key, value in arguments.items() if key != "out"})
+        inputs = _tensors([arguments[item.name] for item in func._schema.arguments if not item.is_out])
         outputs = list({id(tensor): tensor for tensor in [*_tensors(results), *written]}.values())
         parts = {id(tensor): _dense_parts(tensor) for tensor in [*inputs, *outputs]}
         views = {key: [self.view_of(part) for part in tensors] for key, tensors in parts.items()}

@@ -8,12 +8,14 @@ word that holds its address. With NUMBA_DISABLE_JIT=1 the same code runs on NumP
 import operator
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import extending, types
+from numba.core import codegen, compiler
 from numba.core.typing import templates
 
 from workbench.core.files import sha256_of
@@ -31,9 +33,37 @@ SOURCE_HASH = hash_of(
 )
 
 
+class _PartLibrary(codegen.JITCodeLibrary):
+    """Holds a function that only engines call, as LLVM text.
+
+    Numba would optimise it and make machine code, with all its callees, and do so again for each caller
+    up the chain. Leaving both to the engine takes a fraction of the time.
+    """
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, _name: str) -> int:
+        return 0
+
+    @property
+    def codegen(self) -> Any:
+        """Numba asks for this to tie machine code to its Python environment, and there is no such code."""
+        return SimpleNamespace(set_env=lambda _name, _environment: None)
+
+
+class _PartCompiler(compiler.Compiler):
+    def __init__(self, typing_context: Any, target_context: Any, _library: Any, *others: Any) -> None:
+        library = _PartLibrary(target_context.codegen(), "part")
+        super().__init__(typing_context, target_context, library, *others)
+
+
 def compiled(function: Function) -> Function:
     """Let an engine call `function`. It stays callable from Python."""
-    return extending.register_jitable(**_OPTIONS)(function)
+    return extending.register_jitable(pipeline_class=_PartCompiler, **_OPTIONS)(function)
 
 
 def engine(function: Callable[..., Any]) -> Callable[..., Any]:

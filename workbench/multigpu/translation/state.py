@@ -67,7 +67,7 @@ _ARRAYS = {
         "misses first_waiting last_waiting host_link_free peer_link_free"
     ),
     "orders": _record("gpu key entries"),  # invalidating walks that the last fault calls for
-    "bases": _record("base stamp used"),  # IDYLL's buffers
+    "bases": _record("table stamp used"),  # IDYLL's buffers
     "offsets": _WORD,
     # The timing engine.
     "heap": _WORD,

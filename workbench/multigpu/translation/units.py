@@ -17,7 +17,7 @@ def launch(sim: State, number: int) -> None:
     stream = sim.streams[number]
     stream.fresh = 0
     for request in range(stream.end - 1, stream.next - 1, -1):
-        position = sim.requests[request].gpu * sim.cus + sim.requests[request].cu
+        position = int(np.int64(sim.requests[request].gpu) * sim.cus + sim.requests[request].cu)
         unit = sim.units[position]
         if unit.next == NONE:
             unit.woken = 0

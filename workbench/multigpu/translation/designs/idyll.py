@@ -26,7 +26,7 @@ def _row_of(sim: State, page: int, gpu: int) -> int:
     """The row of the GPU's buffer that has the page's base, or else an empty one, or else the oldest."""
     base, spare = sim.pages[page].key >> _BASE_SHIFT, gpu * _BASES
     for row in range(gpu * _BASES, (gpu + 1) * _BASES):
-        if sim.bases[row].used and sim.bases[row].base == base:
+        if sim.bases[row].used and sim.bases[row].table == base:
             return row
         if sim.bases[row].stamp < sim.bases[spare].stamp:
             spare = row
@@ -41,7 +41,7 @@ def _flush(sim: State, row: int) -> tuple[int, int]:
     for position in range(row * _OFFSETS, row * _OFFSETS + entries):
         entry = sim.entries[sim.offsets[position] * sim.gpus + row // _BASES]
         entry.mapping = entry.buffered = 0
-    return buffered.base << _BASE_SHIFT, entries
+    return buffered.table << _BASE_SHIFT, entries
 
 
 @compiled
@@ -51,11 +51,11 @@ def defer(sim: State, page: int, gpu: int) -> tuple[int, int]:
     if not entry.buffered:
         row, base = _row_of(sim, page, gpu), sim.pages[page].key >> _BASE_SHIFT
         buffered = sim.bases[row]
-        if buffered.base != base or buffered.used == _OFFSETS:
+        if buffered.table != base or buffered.used == _OFFSETS:
             key, entries = _flush(sim, row)
         if not buffered.used:
             sim.run.bases += 1
-            buffered.base, buffered.stamp = base, sim.run.bases
+            buffered.table, buffered.stamp = base, sim.run.bases
         sim.offsets[row * _OFFSETS + buffered.used] = page
         buffered.used += 1
         entry.buffered = 1
