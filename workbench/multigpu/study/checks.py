@@ -46,8 +46,9 @@ _EXAMPLES = [
 
 
 def _contents(sim: State, number: int) -> str:
-    shape = sim.tlbs[number]
-    entries = shape.first + np.argsort(sim.stamps[shape.first : shape.first + shape.ways])
+    entries = [tlb.oldest(sim, number, 0)]
+    while len(entries) < sim.tlbs[number].ways:
+        entries.append(sim.ages[entries[-1]].newer)
     return "[" + " ".join(f"{tag:X}" for tag in sim.tags[entries] if tag != NONE) + "]"
 
 

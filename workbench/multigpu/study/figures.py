@@ -92,6 +92,15 @@ def _ratio_axis(axis: Any, values: Any) -> None:
         axis.axes.set(**{f"{axis.axis_name}scale": "log"})
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 100 else (1,)))
         axis.set_minor_formatter(NullFormatter())
+    else:  # show 5% either way at least, so that a tie looks like one
+        axis.axes.set(
+            **{
+                f"{axis.axis_name}lim": (
+                    min(values.min(), 0.98) - 0.03 * span,
+                    max(values.max(), 1.02) + 0.03 * span,
+                )
+            }
+        )
     axis.set_major_formatter(FuncFormatter(lambda value, _position: f"{value:g}x"))
 
 
@@ -147,7 +156,7 @@ def plot_time(table: pd.DataFrame) -> Figure:
     figure = new_figure(8, 1.8 + 0.2 * len(table))
     panels = figure.subplots(machines.ngroups, sharex=True, height_ratios=machines.size())
     for axes, (machine, rows) in zip(panels, machines, strict=True):
-        _stack(axes, rows.workload, rows[list(TIME_PARTS)], (SKY, RED, ORANGE, GREEN, PURPLE, GREY))
+        _stack(axes, rows.workload, rows[list(TIME_PARTS)], (SKY, RED, ORANGE, GREEN, PURPLE))
         axes.bar_label(
             axes.containers[-1], [f"{cycles:,.0f} ns" for cycles in rows.cycles_per_request], padding=4
         )
@@ -175,7 +184,7 @@ def plot_reach(table: pd.DataFrame) -> Figure:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend()
     figure.axes[0].set_ylabel("repeated requests that walk")
-    figure.suptitle("A larger reach helps only the footprints just beyond the baseline's (simulated)")
+    figure.suptitle("Walks on a loop, against its footprint (simulated)")
     return figure
 
 

@@ -37,6 +37,7 @@ class Scale:
     star_mixes: tuple[str, ...]  # on STAR's, with 3, 2 and 2 clusters
     star_mb: float
     swept_kernels: tuple[str, ...]
+    swept_mb: float  # where the footprint is not what moves
     footprints_mb: tuple[float, ...]
     gpu_counts: tuple[int, ...]
     timing_rounds: int
@@ -55,6 +56,7 @@ SCALES = {
         star_mixes=("MT+ATAX+ST",),
         star_mb=2,
         swept_kernels=("MT",),
+        swept_mb=2,
         footprints_mb=(1, 4),
         gpu_counts=(2, 4),
         timing_rounds=1,
@@ -70,7 +72,8 @@ SCALES = {
         star_mixes=("MT+ATAX+ST",),
         star_mb=64,
         swept_kernels=("MT", "ST"),
-        footprints_mb=(4, 20, 64),
+        swept_mb=12,
+        footprints_mb=(4, 20, 32),
         gpu_counts=(2, 4, 8),
         timing_rounds=1,
         long_run_requests=10**8,
@@ -85,9 +88,10 @@ SCALES = {
         star_mixes=("MT+ATAX+BICG", "MT+ATAX+ST", "FFT+FFT+FIR"),
         star_mb=512,
         swept_kernels=("MT", "ST"),
-        footprints_mb=(4, 12, 16, 20, 24, 32, 64, 128),
+        swept_mb=32,
+        footprints_mb=(4, 8, 16, 20, 24, 32, 64),
         gpu_counts=(1, 2, 4, 8, 16),
-        timing_rounds=6,
+        timing_rounds=3,
         long_run_requests=10**9,
     ),
 }

@@ -1,5 +1,6 @@
 """The simulator's own speed and memory. These alone are measured."""
 
+import gc
 import math
 import threading
 from functools import partial
@@ -27,11 +28,12 @@ def time_engines(setup: Setup) -> pd.DataFrame:
         engines = {"counting": partial(simulate, one), "timing": partial(simulate, one, timed=True)}
         times = compare(engines, rounds=setup.scale.timing_rounds, warmup=0, check=_accounts_for_all)
         requests = simulate(one).requests
-        rates = (
-            requests
-            / 1e3
-            / times[["median_ms", "high_ms", "low_ms"]].set_axis(["million_per_s", "low", "high"], axis=1)
-        )
+        times_ms = {
+            "million_per_s": times.median_ms,
+            "slowest": times.samples_ms.map(max),
+            "fastest": times.samples_ms.map(min),
+        }
+        rates = requests / 1e3 / pd.DataFrame(times_ms)
         table = pd.DataFrame({"workload": name, "engine": times.name, "requests": requests})
         rows.append(table.join(rates).join(times[["rounds", "kind", "samples_ms"]]))
     return pd.concat(rows, ignore_index=True)
@@ -59,6 +61,7 @@ def long_run(setup: Setup) -> pd.DataFrame:
     name = _largest(setup).name
     one: Trace = (setup.models | setup.further_models).get(name) or next(iter(setup.models.values()))
     repeated = one.repeated(math.ceil(setup.scale.long_run_requests / simulate(one).requests))
+    gc.collect()  # models that earlier tables have dropped
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
 

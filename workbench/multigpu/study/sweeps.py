@@ -20,6 +20,8 @@ _ASSUMPTIONS = {
     "fault_cycles": (0, 20_000),
     "shootdown_cycles": (0, 2000),
 }
+# With these, nothing but the walkers and the links can hold a fault up.
+_WALKERS_ALONE = {"fault_cycles": 0, "shootdown_cycles": 0, "miss_registers": 512}
 
 
 def loop(pages: int, gpus: int = 4, used_of_16: int = 16) -> Trace:
@@ -55,37 +57,36 @@ def reach(setup: Setup) -> pd.DataFrame:
     )
 
 
+def _swept(setup: Setup, name: str, footprint_mb: float, gpus: int = 4) -> Trace:
+    """The stencil iterates by itself. The transpose runs twice, so that it has something to reuse too."""
+    return setup.kernel(name, footprint_mb, gpus).repeated(2 if name == "MT" else 1)
+
+
 def designs(setup: Setup) -> pd.DataFrame:
-    """Each design's speed-up against footprint, page size and GPUs; at `paper` scale, on a model too."""
+    """Each design's speed-up against footprint, page size and number of GPUs."""
     scale, cases = setup.scale, dict[tuple[str, float, str], tuple[Trace, dict[str, Any]]]()
-    run = setup.available(scale.passes[0])
-    network = setup.network(run)
     for name in scale.swept_kernels:
         for size_mb in scale.footprints_mb:
-            cases["footprint (MB)", size_mb, name] = setup.kernel(name, size_mb).repeated(2), {}
+            cases["footprint (MB)", size_mb, name] = _swept(setup, name, size_mb), {}
         for page_kb in _PAGE_KB:
             cases["page (KB)", page_kb, name] = (
-                setup.kernel(name, scale.kernel_mb).repeated(2),
+                _swept(setup, name, scale.swept_mb),
                 {"page_bytes": page_kb << 10},
             )
         for gpus in scale.gpu_counts:
-            cases["GPUs", gpus, name] = setup.kernel(name, scale.kernel_mb, gpus).repeated(2), {}
-    if setup.scale_name == "paper":
-        for page_kb in _PAGE_KB:
-            cases["page (KB)", page_kb, run.name] = setup.models[run.name], {"page_bytes": page_kb << 10}
-        for gpus in scale.gpu_counts[:-1]:
-            cases["GPUs", gpus, run.name] = trace(*network, gpus), {}
+            cases["GPUs", gpus, name] = _swept(setup, name, scale.swept_mb, gpus), {}
     return gains(cases, ["sweep", "value", "workload"])
 
 
 def assumptions(setup: Setup) -> pd.DataFrame:
-    """Each design's speed-up on the first swept kernel, as each unconfirmed setting moves."""
-    workload = setup.kernel(setup.scale.swept_kernels[0], setup.scale.kernel_mb).repeated(2)
+    """Each design's speed-up on the first swept kernel, as the unconfirmed settings move."""
+    workload = _swept(setup, setup.scale.swept_kernels[0], setup.scale.swept_mb)
     cases = {"as in the tables": (workload, dict[str, int]())}
     for name, values in _ASSUMPTIONS.items():
         cases |= {
             f"{name} {getattr(Machine(), name)} -> {value}": (workload, {name: value}) for value in values
         }
+    cases["free faults and shootdowns, 512 registers"] = workload, _WALKERS_ALONE
     table = gains(cases, ["setting"]).pivot_table("speedup", "setting", "design", sort=False)
     return table.rename_axis(columns=None).reset_index().assign(kind="simulated")
 

@@ -11,7 +11,7 @@ from workbench.multigpu.study.running import run_all
 from workbench.multigpu.study.setup import Setup
 from workbench.multigpu.translation.policies import POLICIES
 
-TIME_PARTS = ("lookup", "queue", "walk", "link", "migration", "merged")
+TIME_PARTS = ("lookup", "queue", "walk", "link", "migration")
 _TLB_DESIGNS = ("baseline", "least-tlb", "infinite")
 _TENANT_DESIGNS = {
     "least-tlb": ("baseline", "static-ways", "least-tlb-no-spill", "least-tlb-spill"),
@@ -21,7 +21,7 @@ _WALK_DESIGNS = {
     "trans-fw": ("baseline", "trans-fw", "trans-fw-unbounded"),
     "idyll": ("baseline", "idyll-sharers", "idyll-buffer", "idyll"),
 }
-_PARTS = [f"{part}_cycles" for part in TIME_PARTS]
+_PARTS = [f"{part}_cycles" for part in (*TIME_PARTS, "merged")]
 
 
 def _frame(results: Mapping[tuple[str, ...], Stats], names: list[str]) -> pd.DataFrame:
@@ -184,11 +184,14 @@ def placement(traces: Mapping[str, Trace]) -> pd.DataFrame:
 
 
 def time_spent(tlb_table: pd.DataFrame, walk_table: pd.DataFrame) -> pd.DataFrame:
-    """On each baseline, a request's mean wait for its translation, and each part's share of it."""
+    """On each baseline, a request's mean wait for its translation.
+
+    A merged request waits for whatever its leader does, so the parts are shares of the other requests' waits.
+    """
     table = pd.concat([tlb_table.assign(machine="least-tlb"), walk_table], ignore_index=True)
     table = table[table.design == "baseline"].reset_index(drop=True)
-    total = table[_PARTS].sum(axis=1)
-    shares = table[_PARTS].div(total, axis=0).set_axis(TIME_PARTS, axis=1)
-    return (
-        table[["machine", "workload"]].assign(cycles_per_request=total).join(shares).assign(kind="simulated")
+    total, parts = table[_PARTS].sum(axis=1), table[_PARTS[:-1]].set_axis(TIME_PARTS, axis=1)
+    means = table[["machine", "workload"]].assign(
+        cycles_per_request=total, merged_share=table.merged_cycles / total
     )
+    return means.join(parts.div(parts.sum(axis=1), axis=0)).assign(kind="simulated")

@@ -8,10 +8,11 @@ from workbench.core.errors import unknown_name
 from workbench.multigpu.machine import Machine, Tlb
 from workbench.multigpu.requests import BATCH_REQUESTS, MOST_TENANTS
 from workbench.multigpu.tracing.traces import Trace
-from workbench.multigpu.translation import directory, memory, timing
+from workbench.multigpu.translation import directory, memory, timing, tlb
 from workbench.multigpu.translation.designs import DESIGNS
 from workbench.multigpu.translation.designs.baseline import Plan
 from workbench.multigpu.translation.policies import POLICIES, grit
+from workbench.multigpu.translation.searching import LANES
 from workbench.multigpu.translation.state import MACHINE_SETTINGS, NONE, OUTCOME_COUNT, State
 
 
@@ -66,9 +67,9 @@ def _lay_out_tlbs(sim: State, machine: Machine, shared: list[Tlb]) -> None:
     tlbs.sets, tlbs.ways = [shape.sets for shape in shapes], [shape.ways for shape in shapes]
     tlbs.slot_bits = [int(shape.sub_entries).bit_length() - 1 for shape in shapes]
     sim.slot_bits, total = int(tlbs.slot_bits.max()), int(sizes.sum())
-    sim.stamps = np.concatenate([np.arange(shape.entries, dtype=np.int64) % shape.ways for shape in shapes])
-    sim.allocate("tags", total, NONE)
-    sim.allocate("partners", total if sim.star else 0, NONE)
+    tlb.link_sets(sim, np.repeat(tlbs.ways, tlbs.sets))
+    sim.allocate("tags", total + LANES, NONE)
+    sim.allocate("partners", total + LANES if sim.star else 0, NONE)
     sim.allocate("marks", total)
     sim.allocate("mappings", total << sim.slot_bits)
     sim.allocate("checks", total << sim.slot_bits)

@@ -9,6 +9,7 @@ from workbench.multigpu.translation.designs import infinite, least_tlb, star
 from workbench.multigpu.translation.policies import counter
 from workbench.multigpu.translation.state import (
     COLD_WALK,
+    CU_MARKS,
     L1_HIT,
     L2_HIT,
     NONE,
@@ -22,7 +23,7 @@ from workbench.multigpu.translation.state import (
 def _note_l1(sim: State, gpu: int, cu: int, mapping: int) -> None:
     """Remember which L1s a shootdown must search. This only saves us time; it changes no result."""
     if sim.policy:
-        sim.entries[directory.page_in(mapping) * sim.gpus + gpu].cus |= 1 << (cu & 31)
+        sim.entries[directory.page_in(mapping) * sim.gpus + gpu].cus |= 1 << cu % CU_MARKS
 
 
 @compiled

@@ -6,7 +6,8 @@ A change takes effect at once. What it costs is left in `sim.work` and `sim.orde
 from workbench.multigpu.translation import directory, tlb
 from workbench.multigpu.translation.compiling import compiled
 from workbench.multigpu.translation.designs import idyll, trans_fw
-from workbench.multigpu.translation.state import NONE, State
+from workbench.multigpu.translation.searching import lowest_bit
+from workbench.multigpu.translation.state import CU_MARKS, NONE, State
 
 EVICTIONS_PER_FAULT = 2  # one makes room; a second repays a fault that found every page pinned
 
@@ -31,10 +32,12 @@ def _shoot_down(sim: State, page: int, gpu: int) -> None:
     entry, key = sim.entries[page * sim.gpus + gpu], sim.pages[page].key
     if entry.cus:
         tlb.invalidate(sim, sim.first_l2 + gpu, key)
-        for cu in range(sim.cus):
-            if entry.cus >> (cu & 31) & 1:
-                tlb.invalidate(sim, gpu * sim.cus + cu, key)
-        entry.cus = 0
+    while entry.cus:
+        cu = lowest_bit(entry.cus)
+        entry.cus ^= 1 << cu
+        while cu < sim.cus:
+            tlb.invalidate(sim, gpu * sim.cus + cu, key)
+            cu += CU_MARKS
 
 
 @compiled

@@ -8,6 +8,7 @@ from workbench.multigpu.requests import REQUEST
 from workbench.multigpu.translation.compiling import expose
 
 NONE = -1
+CU_MARKS = 32  # a page-table entry marks the L1s that may hold it, by their number modulo this
 # How a request was answered. Each has exactly one outcome.
 OUTCOMES = ("l1_hits", "l2_hits", "shared_hits", "peer_hits", "merged", "cold_walks", "other_walks")
 L1_HIT, L2_HIT, SHARED_HIT, PEER_HIT, MERGED, COLD_WALK, OTHER_WALK = range(len(OUTCOMES))
@@ -51,7 +52,7 @@ _ARRAYS = {
     # All TLBs and walk caches. The next six have an item for each entry, or for each slot of each entry.
     "tlbs": _record("first sets ways slot_bits evictions slots_at_eviction"),
     "tags": _WORD,
-    "stamps": _WORD,
+    "ages": np.dtype([(name, np.int32) for name in ("older", "newer", "head")], align=True),
     "mappings": _WORD,
     "marks": _WORD,  # least-TLB's spill bits and owners, STAR's layouts
     "partners": _WORD,  # STAR's second tags
@@ -85,7 +86,7 @@ _ARRAYS = {
     "claim_buckets": _WORD,
 }
 _SINGLES = {
-    "run": _record("now stamp turn turn_left pages indexed set_aside owner_cells bases events jobs free_job"),
+    "run": _record("now turn turn_left pages indexed set_aside owner_cells bases events jobs free_job"),
     "work": _record("orders shootdowns host_bytes peer_bytes cycles"),  # what the last fault or lookup costs
 }
 _POSITION = {name: position for position, name in enumerate([*_SETTINGS, *_ARRAYS, *_SINGLES])}

@@ -1,17 +1,17 @@
 """Set-associative LRU arrays: every TLB, walk cache and other small cache.
 
-A key is a page number with its tenant above it, so the tenant is part of every tag. An entry's stamp holds
-the time of its last use and, below that, its way. Both searches are then reductions, which vectorise.
+A key is a page number with its tenant above it, so the tenant is part of every tag. A set's entries form a
+ring in order of use, with a head between the newest and the oldest.
 """
 
-from typing import Any
+import numpy as np
 
 from workbench.multigpu.requests import PAGE_NUMBER_BITS
 from workbench.multigpu.translation.compiling import compiled
+from workbench.multigpu.translation.searching import search
 from workbench.multigpu.translation.state import NONE, State
 
 PAGE_MASK = (1 << PAGE_NUMBER_BITS) - 1
-_WAY_MASK = 0xFFFF
 
 
 @compiled
@@ -20,14 +20,6 @@ def set_of(sim: State, tlb: int, key: int) -> int:
     shape = sim.tlbs[tlb]
     number, sets = (key & PAGE_MASK) >> shape.slot_bits, shape.sets
     return shape.first + shape.ways * (number % sets if sets & (sets - 1) else number & (sets - 1))
-
-
-@compiled
-def search(tags: Any, first: int, ways: int, tag: int) -> int:
-    found = 0
-    for entry in range(first, first + ways):
-        found |= entry + 1 if tags[entry] == tag else 0
-    return found - 1
 
 
 @compiled
@@ -40,23 +32,38 @@ def find(sim: State, tlb: int, key: int) -> int:
 @compiled
 def oldest(sim: State, tlb: int, key: int) -> int:
     """An empty entry of the key's set, or else the least recently used."""
-    first, stamps, least = set_of(sim, tlb, key), sim.stamps, 1 << 62
-    for entry in range(first, first + sim.tlbs[tlb].ways):
-        stamp = stamps[entry]
-        least = stamp if stamp < least else least
-    return first + (least & _WAY_MASK)
+    return int(np.int64(sim.ages[sim.ages[set_of(sim, tlb, key)].head].newer))
+
+
+@compiled
+def _move(sim: State, entry: int, to_newest: bool) -> None:
+    ages = sim.ages
+    own = ages[entry]
+    ages[own.older].newer, ages[own.newer].older = own.newer, own.older
+    own.older, own.newer = (ages[own.head].older, own.head) if to_newest else (own.head, ages[own.head].newer)
+    ages[own.older].newer = ages[own.newer].older = entry
 
 
 @compiled
 def touch(sim: State, entry: int) -> None:
-    sim.run.stamp += _WAY_MASK + 1
-    sim.stamps[entry] = sim.run.stamp | (sim.stamps[entry] & _WAY_MASK)
+    _move(sim, entry, True)
 
 
 @compiled
 def vacate(sim: State, entry: int) -> None:
     sim.tags[entry] = NONE
-    sim.stamps[entry] &= _WAY_MASK
+    _move(sim, entry, False)
+
+
+def link_sets(sim: State, ways_of_sets: np.ndarray) -> None:
+    """Make each set's ring, in the order of its ways. The heads come after all entries."""
+    firsts, entries = np.cumsum(ways_of_sets) - ways_of_sets, int(ways_of_sets.sum())
+    lasts, heads = firsts + ways_of_sets - 1, entries + np.arange(len(firsts))
+    ages = sim.allocate("ages", entries + len(heads))
+    ages.head[:entries] = np.repeat(heads, ways_of_sets)
+    ages.older, ages.newer = np.arange(len(ages)) - 1, np.arange(len(ages)) + 1
+    ages.older[firsts] = ages.newer[lasts] = heads
+    ages.older[heads], ages.newer[heads] = lasts, firsts
 
 
 @compiled

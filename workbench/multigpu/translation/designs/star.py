@@ -3,10 +3,13 @@
 The range in `sim.tags` has the lower half, that in `sim.partners` the upper. `sim.marks` holds the layout.
 """
 
+import numpy as np
+
 from workbench.multigpu.requests import PAGE_NUMBER_BITS
 from workbench.multigpu.translation import tlb
 from workbench.multigpu.translation.compiling import compiled
 from workbench.multigpu.translation.designs.baseline import Plan
+from workbench.multigpu.translation.searching import search
 from workbench.multigpu.translation.state import NONE, State
 
 SECOND_TAG_CYCLES = 10
@@ -45,9 +48,7 @@ def _find(sim: State, key: int) -> tuple[int, int]:
     entry = tlb.find(sim, sim.first_shared, key)
     if entry != NONE:
         return entry, 0
-    return tlb.search(
-        sim.partners, tlb.set_of(sim, sim.first_shared, key), shape.ways, key >> shape.slot_bits
-    ), 1
+    return search(sim.partners, tlb.set_of(sim, sim.first_shared, key), shape.ways, key >> shape.slot_bits), 1
 
 
 @compiled
@@ -87,14 +88,15 @@ def _lay_out(sim: State, entry: int, side: int, layout: int) -> None:
 def _host_for(sim: State, key: int) -> int:
     """An unshared entry under half full, or NONE: the key's own tenant's first, the emptiest, the oldest."""
     shape, half = sim.tlbs[sim.first_shared], _half(sim)
-    first, host, best = tlb.set_of(sim, sim.first_shared, key), NONE, 4 * half
-    for entry in range(first, first + shape.ways):
+    entry, host, best = tlb.oldest(sim, sim.first_shared, key), NONE, 4 * half
+    for _ in range(shape.ways):
         used = tlb.used_slots(sim, entry << sim.slot_bits, 2 * half)
         if sim.partners[entry] == NONE and used < half:
             is_foreign = sim.tags[entry] >> (PAGE_NUMBER_BITS - shape.slot_bits) != key >> PAGE_NUMBER_BITS
             rank = used + half * is_foreign
-            if rank < best or (rank == best and sim.stamps[entry] < sim.stamps[host]):
+            if rank < best:
                 host, best = entry, rank
+        entry = int(np.int64(sim.ages[entry].newer))
     return host
 
 
