@@ -207,6 +207,36 @@ def test_a_gnn_follows_its_edges():
     assert simulate(one).requests > 0
 
 
+IMAGES, NO_INDEX = randn(2, 4, 8, 8), torch.zeros(0, dtype=torch.long)
+LAYERS = {
+    "LSTM": (nn.LSTM(8, 8), IMAGES[0]),
+    "GRU": (nn.GRU(8, 8), IMAGES[0]),
+    "Conv3d": (nn.Conv3d(2, 2, 3, padding="same"), IMAGES),
+    "depthwise": (nn.Conv2d(4, 8, 3, 2, 1, groups=4), IMAGES.contiguous(memory_format=torch.channels_last)),
+    "ConvTranspose2d": (
+        nn.Sequential(nn.ConvTranspose2d(4, 6, 2, 2, groups=2), nn.AdaptiveAvgPool2d(3)),
+        IMAGES,
+    ),
+    "norms": (nn.Sequential(nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.RMSNorm(8), nn.PReLU()), IMAGES),
+    "resampling": (nn.Sequential(nn.Linear(8, 8), nn.Upsample(scale_factor=2), nn.AvgPool2d(2)), IMAGES),
+    "EmbeddingBag": (nn.EmbeddingBag(100, 8), INDEX[None]),
+    "sparse gradient": (nn.Embedding(100, 8, sparse=True), INDEX),
+    "half precision": (nn.Linear(8, 8).bfloat16(), IMAGES.bfloat16()),
+    "cross entropy": (
+        nn.Sequential(nn.Linear(8, 99), Function(lambda x: F.cross_entropy(x, INDEX))),
+        IMAGES[0, 0, :5],
+    ),
+    "no edges": (GCN(8, 8, 1, add_self_loops=False), (IMAGES[0, 0], NO_INDEX.view(2, 0))),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_any_layer_can_be_traced_through_a_training_step(name):
+    one = trace(*LAYERS[name], parallelism="tensor", training=True)
+    assert 0 < simulate(one).cold_walks <= one.footprint_pages() + 2
+    assert "weight update" in set(one.operators.operator)
+
+
 def gpus_by_page(rows):
     return rows.groupby("page").gpu.nunique()
 

@@ -20,7 +20,7 @@ def _indexed(
 
     `gathered` has a dimension for each of `dims`, of size 1 where it does not vary. Trailing ones make a row.
     """
-    first = max((dim + 1 for dim, size in enumerate(gathered.shape) if size > 1), default=0)
+    first = max((dim + 1 for dim, size in enumerate(gathered.shape) if size != 1), default=0)
     shape = [size for size, _ in dims]
     offsets = np.broadcast_to(gathered.reshape(gathered.shape[:first]), shape[:first]).flatten()
     operands = [

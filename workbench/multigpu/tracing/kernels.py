@@ -159,6 +159,10 @@ class Kernel:
             for axis in (BATCH, M, N, K)
         ]
 
+    @property
+    def is_empty(self) -> bool:
+        return any(axis.size == 0 for operand in self.operands for axis in operand.axes.values())
+
 
 @dataclass(frozen=True)
 class Matrices:

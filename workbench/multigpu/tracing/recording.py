@@ -125,7 +125,7 @@ class Recorder(TorchDispatchMode):
         )
         call = Call(name, named, listed, reads, writes, torch.Tag.pointwise in func.tags, self._tile)
         has_sparse_operand = not all(map(is_dense, [*inputs, *outputs]))
-        kernels = [kernel for kernel in kernels_of(call, has_sparse_operand) if all(kernel.sizes)]
+        kernels = [kernel for kernel in kernels_of(call, has_sparse_operand) if not kernel.is_empty]
         self.kernels += kernels
         if kernels:
             size_bytes = sum(operand.size_bytes for kernel in kernels for operand in kernel.operands)
