@@ -113,7 +113,7 @@ def _fill(
     """Write requests until `room` are there or the kernel ends. `cursor` holds the wave, step and unit."""
     operands, _, _, _ = description
     cus, page_bits, first_gpu, tenant, waves, steps, room = settings
-    count, wave, step, unit = np.int64(0), cursor[0], cursor[1], cursor[2]
+    count, wave, step, unit = int(np.int64(0)), cursor[0], cursor[1], cursor[2]
     while wave < waves and count < room:
         gpu, cu = unit // cus, unit % cus
         block, unit = shares[gpu, _FIRST_BLOCK] + wave * shares[gpu, _WAVE_BLOCKS] + cu, unit + 1

@@ -79,4 +79,5 @@ def stats_of(sim: State, design: str, machine: Machine, timed: bool, requests: d
     shared = sim.tlbs[sim.first_l2 + sim.gpus : sim.first_walk_cache]
     evictions = shared.evictions.sum()
     totals["slots_at_eviction"] = float(shared.slots_at_eviction.sum() / evictions) if evictions else math.nan
-    return Stats(design=design, machine=machine, tenants=tenants, **totals, **dict.fromkeys(absent))
+    totals |= dict.fromkeys(absent)
+    return Stats(design=design, machine=machine, tenants=tenants, **totals)
