@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -255,6 +256,8 @@ def _joined_parameters(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     try:
+        if os.name != "posix" and sys.argv[1:2] in (["run"], ["sweep"], ["lab"]):
+            raise WorkbenchError(f"`workbench {sys.argv[1]}` needs a POSIX system; on Windows, use WSL.")
         app(_joined_parameters(sys.argv[1:]), prog_name="workbench")
     except WorkbenchError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -18,6 +18,7 @@ from workbench import WorkbenchError
 from workbench.core.catalogue import catalogue
 from workbench.core.files import sha256_of
 from workbench.core.provenance import package_hash
+from workbench.runner import execute
 from workbench.runner.freshness import named_inputs, what_changed
 from workbench.runner.grid import grid_points
 from workbench.runner.parameters import Parameter
@@ -179,17 +180,19 @@ def test_two_sweeps_into_one_folder_take_turns(bench):
 
 @pytest.mark.slow
 def test_twenty_kills_lose_no_finished_run_and_complete_no_unfinished_one(bench):
-    rng, began = random.Random(0), time.monotonic()
+    rng, finished = random.Random(0), set()
     bench.sweep("-g", "seed=0")
-    one_run_s = time.monotonic() - began
-    finished = set()
 
     def grid(seeds):
         return "-g", f"seed={','.join(map(str, range(seeds)))}"
 
     for kill in range(20):
+        next_began = bench.folder / f"began-{len(bench.seeds('complete'))}"
+        next_began.unlink(missing_ok=True)
         process = bench.start(*grid(200))
-        time.sleep(rng.uniform(0.1, 1.6) * one_run_s)
+        if kill % 4 < 2:  # half fall around a run's end, where a kill could do most harm
+            bench.wait_for(next_began.name)
+        time.sleep(rng.uniform(0, 1.5 if kill % 4 < 2 else 3))
         family = psutil.Process(process.pid).children(recursive=True)
         assert process.poll() is None
         process.kill()
@@ -203,7 +206,19 @@ def test_twenty_kills_lose_no_finished_run_and_complete_no_unfinished_one(bench)
         for run in (workbench.load_run(bench.out / "toy" / name) for name in finished):
             assert list(run.tables) == ["headline", "end", "scorecard"]
             assert json.loads((run.folder / "notebook.ipynb").read_text())["cells"][-1]["outputs"]
-    assert 1 < len(finished) < len(bench.manifests())
+    assert 0 < len(finished) < len(bench.manifests())
     assert bench.sweep(*grid(len(finished) + 1))[0] == 0
     assert bench.seeds("complete") == list(range(len(finished) + 1))
     print(f"{len(finished)} runs finished; {len(bench.manifests('running'))} were cut short")
+
+
+def test_ctrl_c_just_as_a_run_ends_is_not_swallowed(bench, study, monkeypatch):
+    monkeypatch.chdir(bench.folder)
+
+    def press_ctrl_c(folder):
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(execute, "_check_finished", press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        execute.run_study(study, {}, bench.out)
+    assert bench.seeds("complete") == [0]

@@ -80,6 +80,8 @@ def run_study(
                 close_run(folder, read_manifest(folder), status, cause)
             except (WorkbenchError, OSError) as error:
                 status, cause = ("failed", str(error)) if cause is None else (status, cause)
+    if signals and status != "interrupted":  # it came as the run ended, and must still stop the next
+        signal.raise_signal(signals[0])
     return Outcome(study.name, folder, status, cause)
 
 

@@ -102,7 +102,10 @@ def _end_with_supervisor(mark: str) -> None:
 
 
 def main() -> None:
-    job = json.loads(sys.stdin.readline())
+    line = sys.stdin.readline()
+    if not line.endswith("\n"):  # the supervisor was killed before it could say what to run
+        sys.exit(1)
+    job = json.loads(line)
     logging.disable(logging.CRITICAL)
     threading.Thread(target=_end_with_supervisor, args=(job["mark"],), daemon=True).start()
     cause = _execute(job)
