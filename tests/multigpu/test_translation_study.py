@@ -73,7 +73,7 @@ def test_the_sweeps_show_where_a_design_helps_and_where_it_does_nothing(run):
     walks = run.tables["reach"].pivot_table("other_walks", ["loop", "footprint"], "design")
     pages, sparse, dense = (walks.loc[name] for name in ("private pages", "4 of 16 pages", "12 of 16 pages"))
     assert pages.index[pages["least-tlb"] < pages.baseline].tolist() == [5120, 6144]
-    assert sparse.index[sparse.star < sparse.baseline].tolist() == [1536, 2048]
+    assert [sparse.index[sparse[design] == 0].max() for design in ("baseline", "star")] == [1024, 2048]
     assert dense.star.equals(dense.baseline)
     assert set(run.tables["sweeps"].sweep) == {"footprint (MB)", "page (KB)", "GPUs"}
 

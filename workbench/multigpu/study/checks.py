@@ -59,8 +59,8 @@ def _replay(example: _Example) -> dict[str, str]:
     sim, answers = build(asks[0], machine, example.design, timed=False), []
     with np.errstate(over="ignore"):  # hashes wrap around, and here Python runs them
         for gpu, pages in enumerate(example.l2s):
-            for page in pages:
-                hierarchy.fill_l2(sim, gpu, np.int64(page), directory.WRITABLE)
+            for page in np.array(pages):
+                hierarchy.fill_l2(sim, gpu, page, directory.WRITABLE)
         for page, owner in example.shared:
             if sim.least_tlb:
                 least_tlb.swap_into_shared(sim, owner, page, directory.WRITABLE)

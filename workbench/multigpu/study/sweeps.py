@@ -93,7 +93,7 @@ def assumptions(setup: Setup) -> pd.DataFrame:
 
 def tiles(setup: Setup) -> pd.DataFrame:
     """How far the counts depend on our guess at the matrix products' tile."""
-    traces = {}
+    traces: dict[tuple[str, int], Trace] = {}
     for run in dict.fromkeys(map(setup.available, setup.scale.passes)):
         network = setup.network(run)
         traces |= {(run.name, tile): trace(*network, tile=tile) for tile in (64, 128, 256)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -24,7 +25,7 @@ _WALK_DESIGNS = {
 _PARTS = [f"{part}_cycles" for part in (*TIME_PARTS, "merged")]
 
 
-def _frame(results: Mapping[tuple[str, ...], Stats], names: list[str]) -> pd.DataFrame:
+def _frame(results: Mapping[Any, Stats], names: list[str]) -> pd.DataFrame:
     """A row for each result, with its speed-up over the first of its group and its cycles by request."""
     table = pd.DataFrame(
         {**stats.as_dict(), **dict(zip(names, key, strict=True))} for key, stats in results.items()
