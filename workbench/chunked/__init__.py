@@ -1,0 +1,11 @@
+"""Divide-and-conquer CPU inference (Kogan, arXiv 2301.05099) on stock ONNX Runtime.
+
+`Session` runs the parts of a job at once, each with its own thread count. `Encoder` and `Ocr` are built on it.
+"""
+
+from workbench.chunked.allocation import allocate
+from workbench.chunked.ocr.reader import Ocr, TextBox
+from workbench.chunked.session import Session
+from workbench.chunked.text.encoder import Encoder
+
+__all__ = ["Encoder", "Ocr", "Session", "TextBox", "allocate"]

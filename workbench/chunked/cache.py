@@ -1,0 +1,88 @@
+"""Folders of derived files that appear whole or not at all, and are rebuilt when damaged."""
+
+import atexit
+import json
+import os
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from workbench.chunked.optional import require
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import cache_folder, sha256_of, write_atomically
+from workbench.core.provenance import hash_of
+
+_CHECKSUMS = "checksums.json"
+_KEPT_UNUSED_S = 30 * 24 * 3600
+
+
+def cache_path(kind: str, key: object) -> Path:
+    """Where the entry for `key` lies. A key holds all that the entry depends on, so none is ever stale."""
+    parent = cache_folder().absolute() / "chunked" / kind
+    with suppress(OSError):
+        parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(parent, os.W_OK):
+        parent = _stand_in_for(cache_folder()) / kind
+        parent.mkdir(exist_ok=True)
+    return parent / hash_of(key)[:24]
+
+
+def cached_folder(kind: str, key: object, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` filled for `key`, now or in an earlier process."""
+    folder = cache_path(kind, key)
+    try:
+        with require("filelock").FileLock(folder.with_suffix(".lock")):
+            if not _is_intact(folder):
+                _build_atomically(folder, build)
+                _remove_unused(folder.parent)
+            (folder / _CHECKSUMS).touch()
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write the cache in {folder.parent}: {error}.") from error
+    return folder
+
+
+@cache
+def _stand_in_for(unwritable: Path) -> Path:
+    warnings.warn(
+        f"Cannot write to {unwritable}, so models are prepared anew in each process. Set WORKBENCH_CACHE.",
+        stacklevel=2,
+    )
+    folder = tempfile.mkdtemp(prefix="workbench-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {path.name: sha256_of(path) for path in folder.iterdir() if path.name != _CHECKSUMS}
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        return json.loads((folder / _CHECKSUMS).read_bytes()) == _checksums(folder)
+    except (OSError, ValueError):
+        return False
+
+
+def _build_atomically(folder: Path, build: Callable[[Path], None]) -> None:
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)  # what a killed process left
+    partial.mkdir()
+    try:
+        build(partial)
+        write_atomically(partial / _CHECKSUMS, json.dumps(_checksums(partial)))
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _remove_unused(parent: Path) -> None:
+    for stamp in parent.glob(f"*/{_CHECKSUMS}"):
+        with suppress(OSError):
+            if time.time() - stamp.stat().st_mtime > _KEPT_UNUSED_S:
+                shutil.rmtree(stamp.parent)

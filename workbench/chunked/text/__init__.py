@@ -1,0 +1,1 @@
+"""Text embeddings from a Hugging Face model."""

@@ -1,0 +1,171 @@
+"""Turning a Hugging Face model into an ONNX graph and a tokenizer file, once.
+
+Only these two steps need torch and transformers; a later process loads neither.
+"""
+
+import inspect
+import json
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.chunked.cache import cached_folder
+from workbench.chunked.optional import require
+from workbench.chunked.text.model_files import shipped_onnx, weight_files
+from workbench.core.agreement import relative_error
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import sha256_of
+
+TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+TOKEN_OUTPUT = "last_hidden_state"
+_EXPORT_TOLERANCE = 1e-4
+
+
+def onnx_graph(folder: Path) -> Path:
+    """The model's own ONNX file, or else our export of its weights."""
+    if shipped := shipped_onnx(folder):
+        return shipped
+    if not (weights := weight_files(folder)):
+        raise WorkbenchError(f"{folder} holds no model.onnx, model.safetensors or pytorch_model.bin.")
+    key = _key([*weights, folder / "config.json"], ["torch", "transformers"])
+    return (
+        cached_folder("exported", key, lambda target: _export(folder, target / "model.onnx")) / "model.onnx"
+    )
+
+
+def tokenizer_and_facts(folder: Path) -> tuple[Any, dict[str, Any]]:
+    """The tokenizer as transformers would set it up, which its own tokenizer.json does not always say."""
+    files = [path for path in folder.iterdir() if path.suffix in (".json", ".txt", ".model")]
+    saved = cached_folder("tokenizers", _key(files, ["transformers"]), lambda to: _save_tokenizer(folder, to))
+    tokenizer = require("tokenizers").Tokenizer.from_file(str(saved / "tokenizer.json"))
+    return tokenizer, json.loads((saved / "facts.json").read_bytes())
+
+
+def _key(files: Iterable[Path], packages: list[str]) -> dict[str, str]:
+    try:
+        versions = {name: metadata.version(name) for name in packages}
+    except metadata.PackageNotFoundError as error:
+        raise WorkbenchError(f'{error}. From the repository, run: pip install ".[chunked]"') from error
+    try:
+        return {**versions, **{path.name: sha256_of(path) for path in files}}
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    """transformers without its bars and reports, whose settings are put back afterwards."""
+    transformers = require("transformers")
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _save_tokenizer(folder: Path, target: Path) -> None:
+    with quiet_transformers() as transformers:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer.backend_tokenizer.save(str(target / "tokenizer.json"))
+        except Exception as error:
+            raise WorkbenchError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
+        raise WorkbenchError(f"{folder} holds no tokenizer.json or vocabulary.")
+    facts = {
+        "max_length": tokenizer.model_max_length,
+        "pad_id": tokenizer.pad_token_id or 0,
+        "truncation_side": tokenizer.truncation_side,
+        "special_ids": tokenizer.all_special_ids,
+    }
+    (target / "facts.json").write_text(json.dumps(facts))
+
+
+def _export(folder: Path, target: Path) -> None:
+    torch = require("torch")
+    # Layers missing from the file, such as an unused pooler, draw from the caller's random stream.
+    with quiet_transformers() as transformers, torch.random.fork_rng(devices=[]), torch.no_grad():
+        try:
+            model = _load(transformers, folder)
+            names = [name for name in TOKEN_INPUTS if name in inspect.signature(model.forward).parameters]
+            traced = _by_position(model, names)
+            torch.onnx.export(
+                traced,
+                tuple(map(torch.from_numpy, _example(names, [12, 7]).values())),
+                str(target),
+                input_names=names,
+                output_names=[TOKEN_OUTPUT],
+                dynamic_axes={name: {0: "batch", 1: "length"} for name in (*names, TOKEN_OUTPUT)},
+                opset_version=17,
+                dynamo=False,
+            )
+            _check_export(traced, names, target)
+        except Exception as error:
+            raise WorkbenchError(f"Cannot export the model in {folder} to ONNX: {error}") from error
+
+
+def _load(transformers: Any, folder: Path) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    is_t5 = config.model_type.endswith("t5")
+    loader = transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
+    model, report = loader.from_pretrained(
+        folder,
+        attn_implementation="eager",
+        dtype="float32",
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+        raise WorkbenchError(f"its weights lack {missing[0]}")
+    model.config.use_cache = False
+    return model.eval()
+
+
+def _by_position(model: Any, names: list[str]) -> Any:
+    from torch import nn
+
+    class TokenStates(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs: Any) -> Any:
+            return self.model(**dict(zip(names, inputs, strict=True)))[0]
+
+    return TokenStates().eval()
+
+
+def _example(names: list[str], lengths: list[int]) -> dict[str, np.ndarray]:
+    """A batch with padding, without which the trace would drop the mask."""
+    mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+    ids = 5 + np.arange(mask.size, dtype=np.int64).reshape(mask.shape) % 11
+    return {
+        name: array for name, array in zip(TOKEN_INPUTS, (ids, mask, 0 * mask), strict=True) if name in names
+    }
+
+
+def _check_export(traced: Any, names: list[str], graph: Path) -> None:
+    """A trace can freeze a shape or a branch, so compare it with the model on other shapes."""
+    ort, torch = require("onnxruntime"), require("torch")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(str(graph), options, ["CPUExecutionProvider"])
+    for lengths in ([3], [5, 15, 9]):
+        feed = _example(names, lengths)
+        expected = traced(*map(torch.from_numpy, feed.values())).numpy()
+        (actual,) = session.run(None, {node.name: feed[node.name] for node in session.get_inputs()})
+        real = feed["attention_mask"] == 1
+        if (error := relative_error(actual[real], expected[real])) > _EXPORT_TOLERANCE:
+            raise WorkbenchError(f"the graph's outputs differ from the model's by {error:.1g}")

@@ -1,0 +1,203 @@
+"""`Encoder`: texts in, embeddings out."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from workbench.chunked.allocation import checked_count
+from workbench.chunked.optional import require
+from workbench.chunked.prepared import input_names
+from workbench.chunked.session import Session
+from workbench.chunked.text.conversion import TOKEN_OUTPUT, onnx_graph, tokenizer_and_facts
+from workbench.chunked.text.model_files import model_folder
+from workbench.chunked.text.recipe import read_recipe
+from workbench.core.errors import WorkbenchError
+
+# Texts are sorted and batched within a window, which bounds the memory.
+_WINDOW_TEXTS_PER_CORE = 512
+_WINDOW_CHARACTERS_PER_CORE = 2**17
+_NO_LIMIT = 10**6  # transformers writes 1e30 for a tokenizer that has none
+
+
+class Encoder:
+    """A Hugging Face embedding model that returns what sentence-transformers would. Threads may share one.
+
+    Args:
+        hub_id_or_folder: a sentence-transformers model or a plain transformer. One that ships no ONNX file
+            is exported on first use.
+        cores: as for `Session`.
+        max_length: the most tokens that a text keeps; by default the model's own limit.
+
+    Attributes:
+        session: the `Session` that runs the transformer.
+    """
+
+    def __init__(
+        self, hub_id_or_folder: str | Path, cores: int | None = None, *, max_length: int | None = None
+    ) -> None:
+        self.folder = model_folder(hub_id_or_folder)
+        self._recipe = read_recipe(self.folder)
+        self._tokenizer, facts = tokenizer_and_facts(self._recipe.transformer_folder)
+        self._special_ids = set(facts["special_ids"])
+        self.max_length = self._length_limit(max_length, facts["max_length"])
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(self.max_length, direction=facts["truncation_side"])
+        if self._recipe.lower_case:
+            normalizers = require("tokenizers").normalizers
+            steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
+            self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        self.session = _open_session(onnx_graph(self._recipe.transformer_folder), cores, facts["pad_id"])
+        self._dtypes = {node.name: _integer_type(node) for node in self.session.get_inputs()}
+        self._outputs = [_token_output(self.session)]
+
+    @cached_property
+    def dimension(self) -> int:
+        """The length of an embedding."""
+        return self._embed(self.feeds(["a"]), 0).shape[1]
+
+    def encode(
+        self, texts: str | Iterable[str], *, prompt: str | None = None, progress: bool = True
+    ) -> np.ndarray:
+        """A float32 row for each text, in order; for a lone string, one vector.
+
+        Args:
+            prompt: put before each text, such as "query: "; by default the model's own, if it has one.
+            progress: whether a call that takes over a second shows a bar.
+        """
+        if isinstance(texts, str):
+            return self.encode([texts], prompt=prompt, progress=False)[0]
+        blocks = self.stream(texts, prompt=prompt, progress=progress)
+        if not isinstance(texts, Sized):
+            return np.concatenate([np.empty((0, self.dimension), np.float32), *blocks])
+        embeddings, row = np.empty((len(texts), self.dimension), np.float32), 0
+        for block in blocks:
+            embeddings[row : row + len(block)] = block
+            row += len(block)
+        return embeddings[:row]
+
+    def stream(
+        self, texts: Iterable[str], *, prompt: str | None = None, progress: bool = True
+    ) -> Iterator[np.ndarray]:
+        """`encode` in consecutive blocks of rows, for any number of texts in bounded memory."""
+        prompt = self._recipe.prompt if prompt is None else prompt
+        if not isinstance(prompt, str):
+            raise WorkbenchError(f"prompt must be a string, not {prompt!r:.60}.")
+        prompt_tokens = self._count_prompt_tokens(prompt)
+        total = len(texts) if isinstance(texts, Sized) and getattr(texts, "ndim", 1) else None
+        options: dict[str, Any] = {"leave": False, "mininterval": 1.0, "delay": 1.0, "ncols": 80}
+        done, has_warned = 0, False
+        with tqdm(desc="Encoding", total=total, unit="text", disable=not progress, **options) as bar:
+            for window in self._windows(texts):
+                encodings = self._tokenizer.encode_batch_fast([prompt + text for text in window])
+                cut = next((i for i, encoding in enumerate(encodings) if encoding.overflowing), None)
+                if cut is not None and not has_warned:
+                    has_warned = True
+                    warnings.warn(
+                        f"Text {done + cut} is longer than the limit of {self.max_length} tokens. "
+                        "It is truncated, as is any other that is too long.",
+                        stacklevel=3,
+                    )
+                try:
+                    block = self._embed(list(map(self._feed, encodings)), prompt_tokens)
+                except WorkbenchError as error:
+                    raise WorkbenchError(f"Among the texts from number {done} on: {error}") from error
+                done += len(window)
+                bar.update(len(window))
+                yield block
+
+    def feeds(self, texts: Iterable[str]) -> list[dict[str, np.ndarray]]:
+        """The texts tokenised, as feeds for `self.session`."""
+        prompted = [self._recipe.prompt + text for window in self._windows(texts) for text in window]
+        return list(map(self._feed, self._tokenizer.encode_batch_fast(prompted)))
+
+    def _embed(self, feeds: list[dict[str, np.ndarray]], prompt_tokens: int) -> np.ndarray:
+        # With a tokenizer that adds no special tokens, an empty text has no states, and pools to zeros.
+        filled = [i for i, feed in enumerate(feeds) if feed["input_ids"].size]
+        pool = partial(self._recipe.pool, prompt_tokens=prompt_tokens)
+        parts = [feeds[i] for i in filled] or self.feeds(["a"])
+        vectors = self.session.prun(self._outputs, parts, then=lambda outputs: pool(outputs[0][0]))
+        pooled = np.zeros((len(feeds), len(vectors[0])), np.float32)
+        pooled[filled] = vectors[: len(filled)] or 0
+        return self._recipe.finish(pooled)
+
+    def _feed(self, encoding: Any) -> dict[str, np.ndarray]:
+        values = {
+            "input_ids": encoding.ids,
+            "attention_mask": encoding.attention_mask,
+            "token_type_ids": encoding.type_ids,
+            "position_ids": range(len(encoding)),
+        }
+        return {name: np.array([values[name]], dtype) for name, dtype in self._dtypes.items()}
+
+    def _windows(self, texts: Iterable[str]) -> Iterator[list[str]]:
+        is_sequence = isinstance(texts, Iterable) and getattr(texts, "ndim", 1) == 1
+        if not is_sequence or isinstance(texts, str | bytes | Mapping):
+            raise WorkbenchError(
+                f"texts must be a list or a stream of strings, not a {type(texts).__name__}."
+            )
+        window: list[str] = []
+        characters, cores = 0, self.session.cores
+        for index, text in enumerate(texts):
+            window.append(_checked_text(index, text))
+            characters += len(text)
+            if len(window) >= _WINDOW_TEXTS_PER_CORE * cores or (
+                characters >= _WINDOW_CHARACTERS_PER_CORE * cores and len(window) >= 8 * cores
+            ):
+                yield window
+                window, characters = [], 0
+        if window:
+            yield window
+
+    def _count_prompt_tokens(self, prompt: str) -> int:
+        ids = self._tokenizer.encode(prompt).ids if prompt else []
+        return len(ids) - (bool(ids) and ids[-1] in self._special_ids)
+
+    def _length_limit(self, asked: int | None, tokenizer_limit: int) -> int:
+        positions = self._recipe.positions or _NO_LIMIT
+        if asked is None:
+            return self._recipe.max_length or int(min(tokenizer_limit, positions))
+        fewest = self._tokenizer.num_special_tokens_to_add(False) + 1
+        if not fewest <= checked_count("max_length", asked) <= positions:
+            raise WorkbenchError(
+                f"For this model max_length must be from {fewest} to {positions}, not {asked}."
+            )
+        return int(asked)
+
+
+def _checked_text(index: int, text: object) -> str:
+    if not isinstance(text, str):
+        raise WorkbenchError(f"Text {index} is {text!r:.60}, not a string.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise WorkbenchError(f"Text {index} is not valid Unicode at character {error.start}.") from error
+    return text
+
+
+def _open_session(graph: Path, cores: int | None, pad_id: int) -> Session:
+    fills = {"input_ids": pad_id, "attention_mask": 0, "token_type_ids": 0, "position_ids": 0}
+    names = input_names(graph)
+    if "input_ids" not in names or not set(names) <= set(fills):
+        raise WorkbenchError(f"{graph} takes {', '.join(names)}; Encoder can supply {', '.join(fills)}.")
+    return Session(
+        graph, cores, pad={name: fills[name] for name in names} if "attention_mask" in names else None
+    )
+
+
+def _integer_type(node: Any) -> type:
+    return np.int32 if node.type == "tensor(int32)" else np.int64
+
+
+def _token_output(session: Session) -> str:
+    """The output that holds a state for each token, told from a classifier's by its name where possible."""
+    outputs = session.get_outputs()
+    named = [node.name for node in outputs if node.name in (TOKEN_OUTPUT, "token_embeddings")]
+    shaped = [node.name for node in outputs if len(node.shape) == 3 and node.name != "logits"]
+    if not named and not shaped:
+        raise WorkbenchError(f"{session.onnx_path} has no output with a state for each token.")
+    return (named or shaped)[0]
