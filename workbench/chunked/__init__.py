@@ -1,6 +1,6 @@
 """Divide-and-conquer CPU inference (Kogan, arXiv 2301.05099) on stock ONNX Runtime.
 
-`Session` runs the parts of a job at once, each with its own thread count. `Encoder` and `Ocr` are built on it.
+`Session` runs the parts of a job at once, each with its own thread count. `Encoder` and `Ocr` build on it.
 """
 
 from workbench.chunked.allocation import allocate

@@ -12,7 +12,7 @@ from workbench.chunked.allocation import checked_policy
 from workbench.chunked.ocr.images import load_bgr
 from workbench.chunked.optional import require
 from workbench.chunked.session import Session
-from workbench.core.errors import WorkbenchError
+from workbench.core.errors import WorkbenchError, unknown_name
 
 MODEL_FILES = {
     "detection": "PP-OCRv6_det_small.onnx",
@@ -28,9 +28,9 @@ _WIDEST_ASPECT = 8
 _UPSIDE_DOWN_ABOVE = 0.9
 
 _LINE_HEIGHT_PX = 48
-_ORIENTATION_WIDTH_PX = 192
-_FRAME_PX = 8  # the recogniser scores the characters once for this many columns
-_WIDEST_LINE_PX = 16_384
+# A line is squeezed to the first width, and filled up to a multiple of the second. The recogniser scores
+# the characters once for 8 columns. Its lines are never padded further, which would change what it reads.
+_WIDTH_RULES_PX = {"orientation": (192, 192), "recognition": (16_384, 8)}
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,7 @@ class Ocr:
     def orient(self, lines: Iterable[Any], policy: str = "auto") -> list[np.ndarray]:
         """The second stage: the pictures as RGB arrays, with those that were upside down turned."""
         pictures = _loaded(lines)
-        feeds = [{"x": _line_planes(line, _ORIENTATION_WIDTH_PX, _ORIENTATION_WIDTH_PX)} for line in pictures]
-        results = self.sessions["orientation"].prun(None, feeds, policy)
+        results = self.sessions["orientation"].prun(None, _feeds(pictures, "orientation"), policy)
         return [
             line[::-1, ::-1, ::-1] if chances[0, 1] > _UPSIDE_DOWN_ABOVE else line[..., ::-1]
             for line, (chances,) in zip(pictures, results, strict=True)
@@ -108,12 +107,11 @@ class Ocr:
         """The third stage: the text and score of each picture of one line."""
         return self.sessions["recognition"].prun(None, self.feeds(lines), policy, then=self.decode)
 
-    def feeds(self, lines: Iterable[Any]) -> list[dict[str, np.ndarray]]:
-        """Pictures of lines as feeds for the recognition session, each no wider than it needs to be.
-
-        They are never padded to a batch mate's width, since padding changes what this model reads.
-        """
-        return [{"x": _line_planes(line, _WIDEST_LINE_PX, _FRAME_PX)} for line in _loaded(lines)]
+    def feeds(self, lines: Iterable[Any], stage: str = "recognition") -> list[dict[str, np.ndarray]]:
+        """Pictures of lines as feeds for the "orientation" or the "recognition" session."""
+        if stage not in _WIDTH_RULES_PX:
+            raise unknown_name("stage", stage, _WIDTH_RULES_PX)
+        return _feeds(_loaded(lines), stage)
 
     def decode(self, outputs: list[np.ndarray]) -> tuple[str, float]:
         """Greedy CTC on one line's outputs: each frame's best character, without repeats and blanks."""
@@ -128,6 +126,10 @@ def _loaded(lines: Iterable[Any]) -> list[np.ndarray]:
     if isinstance(lines, str | bytes) or not isinstance(lines, Iterable):
         raise WorkbenchError(f"lines must be a list of pictures, not a {type(lines).__name__}.")
     return [load_bgr(line, f"Line {index}") for index, line in enumerate(lines)]
+
+
+def _feeds(pictures: list[np.ndarray], stage: str) -> list[dict[str, np.ndarray]]:
+    return [{"x": _line_planes(picture, *_WIDTH_RULES_PX[stage])} for picture in pictures]
 
 
 def _widened(page: np.ndarray) -> np.ndarray:

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from workbench.chunked.optional import require
 from workbench.core.errors import WorkbenchError
 
@@ -16,6 +18,14 @@ _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 class ModelUnavailableError(WorkbenchError):
     """The model is neither on this machine nor to be had from the hub."""
+
+
+class _Bar(tqdm):
+    """Shows a download, and stays silent when the files are already here."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options.pop("name", None)
+        super().__init__(*arguments, **{**options, "delay": 1.0, "leave": False})
 
 
 def model_folder(name_or_folder: str | Path) -> Path:
@@ -43,7 +53,7 @@ def _download(name: str) -> Path:
     patterns = [*_SETTINGS, *(f"{file}*" for file in _ONNX_FILES)]
     for weights in ((), *([pattern] for pattern in _WEIGHTS)):
         try:
-            folder = Path(hub.snapshot_download(name, allow_patterns=[*patterns, *weights]))
+            folder = Path(hub.snapshot_download(name, allow_patterns=[*patterns, *weights], tqdm_class=_Bar))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise ModelUnavailableError(

@@ -61,7 +61,7 @@ class Recipe:
 
 
 def read_recipe(folder: Path) -> Recipe:
-    """A plain transformer gets what sentence-transformers gives it: the mean, or a causal model's last token."""
+    """A plain transformer is pooled as in sentence-transformers: by the mean, or if causal its last token."""
     try:
         modules = [
             (module["type"].rpartition(".")[2], folder / module["path"])

@@ -1,0 +1,163 @@
+"""The study's figures, each drawn from its tables."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from workbench.chunked.study.strategies import AUTO, BUCKETS, ONE_AT_A_TIME, PADDED, PROPORTIONAL
+from workbench.chunked.study.tables.ocr import RAPIDOCR
+from workbench.chunked.study.tables.scaling import SINGLE_RUN
+from workbench.chunked.study.tables.text import DENSE, ENCODER
+from workbench.core.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, new_figure, styled
+
+_COLOURS = {
+    RAPIDOCR: "black",
+    PADDED: GREY,
+    ONE_AT_A_TIME: ORANGE,
+    BUCKETS: GREEN,
+    PROPORTIONAL: SKY,
+    "prun one": PURPLE,
+    "prun equal": RED,
+    AUTO: BLUE,
+}
+
+
+@styled()
+def timeline_figure(traces: dict[str, pd.DataFrame], lengths: list[int], cores: int) -> Figure:
+    """A bar for each call of the model, labelled with its sequences' lengths."""
+    figure = new_figure(8, 0.6 + len(traces) * min(3.0, 0.5 + 0.3 * cores))
+    end_ms = max(trace.end_ms.max() for trace in traces.values())
+    panels = figure.subplots(len(traces), sharex=True)
+    for axes, (name, trace) in zip(panels, traces.items(), strict=True):
+        for step in trace.itertuples():
+            span_ms = step.end_ms - step.start_ms
+            real_ms = span_ms * (1 - step.padding)
+            for stretch in np.split(step.cores, np.flatnonzero(np.diff(step.cores) > 1) + 1):
+                place = {"y": stretch.mean(), "height": len(stretch) - 0.1, "edgecolor": "white"}
+                axes.barh(width=span_ms, left=step.start_ms, color="#DDDDDD", **place)
+                axes.barh(width=real_ms, left=step.start_ms, color=SKY, **place)
+            counts = Counter(lengths[index] for index in step.parts)
+            label = " + ".join(f"{n}x{length}" if n > 1 else str(length) for length, n in counts.items())
+            if span_ms / end_ms > 0.008 * len(label):
+                axes.text(step.start_ms + span_ms / 2, place["y"], label, ha="center", va="center", size=7)
+        axes.set(ylim=(cores - 0.5, -0.5), yticks=range(0, cores, max(1, cores // 8)), ylabel="core")
+        axes.set_title(f"{name}: {trace.end_ms.max():.0f} ms", loc="left")
+    panels[-1].set_xlabel("time (ms); measured, the best of three")
+    shares = [Patch(color=SKY, label="real tokens"), Patch(color="#DDDDDD", label="padding's share")]
+    panels[-1].legend(handles=shares, loc="lower right")
+    return figure
+
+
+@styled()
+def text_figure(text: pd.DataFrame) -> Figure:
+    """Each method's rate of useful arithmetic, beside the machine's."""
+    groups = text.groupby("data", sort=False)
+    figure = new_figure(4.6 * len(groups), 3.6)
+    for axes, (data, group) in zip(figure.subplots(1, len(groups), squeeze=False)[0], groups, strict=True):
+        rows = group[group.method != DENSE]
+        colours = [BLUE if method == ENCODER else GREY for method in rows.method]
+        bars = axes.barh(rows.method, rows.gflop_per_s, color=colours)
+        axes.bar_label(
+            bars, [f"{ms:,.0f} ms " for ms in rows.median_ms], label_type="center", color="white", size=8
+        )
+        dense = group.gflop_per_s[group.method == DENSE].item()
+        axes.axvline(dense, color=RED, linestyle="--")
+        axes.text(dense, 0, " dense multiply ", color=RED, ha="right", va="center", size=8)
+        axes.invert_yaxis()
+        axes.set(title=f"{data}: {group.tokens.iloc[0]:,} tokens", xlabel="GFLOP/s on real tokens (measured)")
+    return figure
+
+
+@styled()
+def mixes_figure(summary: pd.DataFrame) -> Figure:
+    groups = summary.groupby("model", sort=False)
+    figure = new_figure(9, 0.5 + 2.7 * len(groups))
+    methods = [method for method in _COLOURS if method in summary]
+    for axes, (model, group) in zip(figure.subplots(len(groups), squeeze=False)[:, 0], groups, strict=True):
+        _grouped_bars(axes, group.mix, {method: group[method] for method in methods})
+        axes.axhline(1, color=GREY, linewidth=1)
+        axes.set(title=f"{model} (measured)", ylabel="speed-up over the padded batch")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(methods))
+    return figure
+
+
+@styled()
+def gain_figure(gain: pd.DataFrame) -> Figure:
+    """The two factors of auto's gain, on a scale where they add up, and the rates behind them."""
+    figure = new_figure(9, 1.4 + 0.26 * len(gain))
+    split, rates = figure.subplots(1, 2, sharey=True)
+    places = np.arange(len(gain))
+    split.barh(places - 0.19, gain.padding_removed - 1, 0.38, left=1, color=ORANGE, label="padding removed")
+    further = gain.total - gain.padding_removed
+    split.barh(places + 0.19, further, 0.38, left=gain.padding_removed, color=SKY, label="then parallelism")
+    split.plot(gain.total, places + 0.19, "o", color=BLUE, markersize=4, label="auto")
+    split.axvline(1, color=GREY, linewidth=1)
+    split.set_xscale("log", base=2)
+    split.xaxis.set_major_formatter("{x:g}")
+    split.use_sticky_edges = False
+    several = gain.model.nunique() > 1
+    split.set_yticks(places, gain.model + ": " + gain.mix if several else gain.mix)
+    split.set_xlabel("speed-up over the padded batch (measured)")
+    split.invert_yaxis()
+    rates.plot(gain.padded_gflop_per_s, places, "s", color=GREY, markersize=4, label=PADDED)
+    rates.plot(gain.auto_gflop_per_s, places, "o", color=BLUE, markersize=4)
+    rates.axvline(gain.dense_gflop_per_s[0], color=RED, linestyle="--", label=DENSE)
+    rates.set(xlim=(0, None), xlabel="GFLOP/s on real tokens (measured)")
+    rates.grid(axis="y")
+    figure.legend(loc="outside lower center", ncols=5)
+    return figure
+
+
+@styled()
+def ocr_figure(stages: pd.DataFrame, boxes: pd.DataFrame) -> Figure:
+    figure = new_figure(9.5, 3.8)
+    by_stage, by_boxes = figure.subplots(1, 2)
+    times_ms = stages.pivot(index="stage", columns="method", values="median_ms").loc[stages.stage.unique()]
+    _grouped_bars(by_stage, times_ms.index, {name: times_ms[name] for name in _COLOURS if name in times_ms})
+    by_stage.set(title=f"By stage: one page, {stages.boxes[0]} boxes (measured)", ylabel="time (ms)")
+    for method, rows in boxes.groupby("method", sort=False):
+        by_boxes.plot(rows.boxes, rows.speedup, "o-", color=_COLOURS[method], markersize=4)
+    by_boxes.set_xscale("log", base=2)
+    by_boxes.set_xticks(boxes.boxes.unique(), boxes.boxes.unique())
+    by_boxes.set(ylim=(0, None), xlabel="boxes", ylabel="speed-up over RapidOCR")
+    by_boxes.set_title("Recognition by number of boxes (measured)")
+    figure.legend(loc="outside lower center", ncols=6)
+    return figure
+
+
+@styled()
+def scaling_figure(scaling: pd.DataFrame, simulated: pd.DataFrame) -> Figure:
+    """On the left what one run gains from more threads; then the methods on cores that we do not have."""
+    mixes = simulated.groupby("mix", sort=False)
+    figure = new_figure(11, 3.5)
+    single, *panels = figure.subplots(1, 1 + len(mixes))
+    most = scaling.cores.max()
+    runs = scaling[(scaling.method == SINGLE_RUN) & (scaling.cores == most)]
+    single.bar(runs.mix, runs.speedup, color="#444444")
+    single.axhline(most, color=GREY, linestyle="--")
+    single.set(title="One run (measured)", xlabel="sequences x tokens", ylabel=f"{most} threads over 1")
+    single.tick_params(axis="x", labelsize=8)
+    for axes, (mix, rows) in zip(panels, mixes, strict=True):
+        for method in (method for method in _COLOURS if method in rows):
+            axes.plot(rows.cores, rows[method], "o--", color=_COLOURS[method], markersize=3, label=method)
+        axes.axhline(1, color=GREY, linewidth=1)
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(rows.cores, rows.cores)
+        axes.set(title=f"{mix} (simulated)", xlabel="cores", ylim=(0, None))
+    panels[0].set_ylabel("speed-up over the padded batch")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    return figure
+
+
+def _grouped_bars(axes: Any, labels: Any, heights: dict[str, Any]) -> None:
+    places, width = np.arange(len(labels)), 0.8 / len(heights)
+    for position, (method, values) in enumerate(heights.items()):
+        offset = (position - (len(heights) - 1) / 2) * width
+        axes.bar(places + offset, values, width, color=_COLOURS[method], label=method)
+    crowded = {"rotation": 25, "ha": "right", "rotation_mode": "anchor"} if len(labels) > 7 else {}
+    axes.set_xticks(places, labels, **crowded)
+    axes.grid(axis="y")

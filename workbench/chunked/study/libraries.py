@@ -1,0 +1,103 @@
+"""The embedding libraries that people use today, and the dense multiply that bounds them all."""
+
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.chunked.cache import cached_folder
+from workbench.chunked.optional import require
+from workbench.chunked.session import Session
+from workbench.chunked.text.conversion import quiet_transformers, tokenizer_and_facts
+from workbench.chunked.text.encoder import Encoder
+from workbench.chunked.text.model_files import weight_files
+from workbench.chunked.text.recipe import read_recipe
+from workbench.core.provenance import hash_of
+
+SENTENCE_TRANSFORMERS, FASTEMBED = "sentence-transformers", "fastembed"
+DEFAULT_BATCH = {SENTENCE_TRANSFORMERS: 32, FASTEMBED: 256}
+_SIDE, _CHAIN = 384, 8
+
+Embed = Callable[[list[str], int], np.ndarray]  # from texts and a batch size
+
+
+def embedding_libraries(encoder: Encoder, scratch: Path) -> dict[str, Embed]:
+    """Those that are installed and can run this model. The others are named, with the reason."""
+    loaders = {SENTENCE_TRANSFORMERS: _sentence_transformers, FASTEMBED: partial(_fastembed, scratch=scratch)}
+    found = {}
+    for name, load in loaders.items():
+        is_installed = find_spec(name.replace("-", "_"))
+        loaded = load(encoder) if is_installed else 'not installed (pip install ".[chunked-rivals]")'
+        if isinstance(loaded, str):
+            print(f"{name} is left out: {loaded}.")
+        else:
+            found[name] = loaded
+    return found
+
+
+def _sentence_transformers(encoder: Encoder) -> Embed | str:
+    if not weight_files(read_recipe(encoder.folder).transformer_folder):
+        return "the model's folder has an ONNX graph and no PyTorch weights"
+    with quiet_transformers():
+        library = require("sentence_transformers", "chunked-rivals")
+        model = library.SentenceTransformer(
+            str(encoder.folder), device="cpu", model_kwargs={"dtype": "float32"}
+        )
+    return lambda texts, batch: model.encode(texts, batch_size=batch, show_progress_bar=False)
+
+
+def _fastembed(encoder: Encoder, scratch: Path) -> Embed | str:
+    """On our graph and tokenizer, so that only the batching and the threads differ."""
+    recipe = read_recipe(encoder.folder)
+    normalizes = bool(np.isclose(np.linalg.norm(encoder.encode("a")), 1))
+    if recipe.modes not in (("mean",), ("cls",)) or len(recipe.layers) > normalizes or recipe.prompt:
+        return "it has no equivalent of this model's pooling"
+    tokenizer, facts = tokenizer_and_facts(recipe.transformer_folder)
+    tokenizer.save(str(scratch / "tokenizer.json"))
+    settings = {"model_max_length": encoder.max_length, "pad_token": tokenizer.id_to_token(facts["pad_id"])}
+    (scratch / "tokenizer_config.json").write_text(json.dumps(settings))
+    (scratch / "config.json").write_text(json.dumps({"pad_token_id": facts["pad_id"]}))
+    for path in encoder.session.onnx_path.parent.glob("model.onnx*"):
+        (scratch / path.name).symlink_to(path)
+
+    embedding = require("fastembed", "chunked-rivals").TextEmbedding
+    description = require("fastembed.common.model_description")
+    name = f"workbench/{hash_of(str(scratch))[:12]}"
+    pooling = description.PoolingType[recipe.modes[0].upper()]
+    source = description.ModelSource(hf=name)
+    embedding.add_custom_model(name, pooling, normalizes, source, encoder.dimension, model_file="model.onnx")
+    model = embedding(
+        name, cache_dir=str(scratch), threads=encoder.session.cores, specific_model_path=str(scratch)
+    )
+    return lambda texts, batch: np.stack(list(model.embed(texts, batch_size=batch)))
+
+
+def dense_multiply(gflop: float, cores: int) -> tuple[Callable[[], None], float]:
+    """A call that does about that much work as cache-sized float32 products on every core, and its GFLOP."""
+    session = Session(cached_folder("generated", ["dense", _SIDE, _CHAIN], _save_chain) / "model.onnx", cores)
+    run_gflop = 2 * _CHAIN * _SIDE**3 / 1e9
+    runs = cores * math.ceil(gflop / run_gflop / cores)
+    feeds: list[Any] = [{"x0": np.ones((_SIDE, _SIDE), np.float32)}] * runs
+
+    def multiply() -> None:
+        session.prun(None, feeds, "one", then=lambda _: None)
+
+    return multiply, runs * run_gflop
+
+
+def _save_chain(folder: Path) -> None:
+    onnx = require("onnx")
+    nodes = [onnx.helper.make_node("MatMul", [f"x{i}", "w"], [f"x{i + 1}"]) for i in range(_CHAIN)]
+    first, last = (
+        onnx.helper.make_tensor_value_info(f"x{i}", onnx.TensorProto.FLOAT, [_SIDE, _SIDE])
+        for i in (0, _CHAIN)
+    )
+    weight = onnx.numpy_helper.from_array(np.full((_SIDE, _SIDE), 1 / _SIDE, np.float32), "w")
+    graph = onnx.helper.make_graph(nodes, "dense", [first], [last], [weight])
+    opsets = [onnx.helper.make_opsetid("", 17)]
+    onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8), folder / "model.onnx")

@@ -1,0 +1,85 @@
+"""How much each scale measures."""
+
+from dataclasses import dataclass
+
+from workbench.core.errors import unknown_name
+
+Lengths = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MixGrid:
+    """The paper's four BERT experiments, for one model."""
+
+    draws: dict[int, int]  # by batch size, how many batches of random lengths
+    presets: tuple[Lengths, ...]
+    shorts: tuple[int, ...]  # how many sequences of 16 go with one of 256
+    equal: tuple[tuple[int, int], ...]  # (count, length)
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Grid:
+    scale: str
+    seed: int
+    sentences: int
+    paragraphs: int
+    mixes: tuple[MixGrid, ...]  # for the main model, then for BERT-base
+    receipts: int
+    whole_receipts: int  # those of them that also go through the whole pipeline
+    lines_per_receipt: int | None
+    box_counts: tuple[int, ...]
+    rounds: int
+    rounds_per_sample: int  # for one draw or one page: the interval comes from the many of them
+
+
+_SIZES: dict[str, dict] = {
+    "smoke": {
+        "sentences": 24,
+        "paragraphs": 3,
+        "mixes": (MixGrid({8: 2}, ((16, 64, 256),), (3,), ((4, 16),), rounds=2),),
+        "receipts": 1,
+        "whole_receipts": 1,
+        "lines_per_receipt": 4,
+        "box_counts": (2, 3),
+        "rounds": 1,
+        "rounds_per_sample": 1,
+    },
+    "quick": {
+        "sentences": 48,
+        "paragraphs": 5,
+        "mixes": (MixGrid({8: 3}, ((16, 64, 256),), (7,), ((4, 64), (16, 16)), rounds=6),),
+        "receipts": 2,
+        "whole_receipts": 1,
+        "lines_per_receipt": 12,
+        "box_counts": (2, 6),
+        "rounds": 6,
+        "rounds_per_sample": 1,
+    },
+    "paper": {
+        "sentences": 256,
+        "paragraphs": 24,
+        "mixes": (
+            MixGrid(
+                draws={2: 3, 4: 3, 8: 20},
+                presets=((16, 64, 256), (16, 512), (32, 64, 128, 256)),
+                shorts=(1, 3, 7, 15),
+                equal=((4, 16), (4, 128), (16, 16)),
+                rounds=11,
+            ),
+            MixGrid({3: 2}, ((16, 64, 256),), (7,), ((4, 64),), rounds=6),
+        ),
+        "receipts": 8,
+        "whole_receipts": 4,
+        "lines_per_receipt": None,
+        "box_counts": (2, 4, 8, 16),
+        "rounds": 6,
+        "rounds_per_sample": 2,
+    },
+}
+
+
+def grid_for(scale: str, seed: int = 0) -> Grid:
+    if scale not in _SIZES:
+        raise unknown_name("scale", scale, _SIZES)
+    return Grid(scale, seed, **_SIZES[scale])

@@ -1,0 +1,101 @@
+"""The ways to run a list of feeds: the fixed rivals on a plain ONNX Runtime session, and `prun`."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.chunked.allocation import POLICIES, allocate
+from workbench.chunked.optional import require
+from workbench.chunked.parts import Feed
+from workbench.chunked.session import Session
+
+PADDED, ONE_AT_A_TIME, BUCKETS, AUTO = "padded batch", "one at a time", "sorted buckets", "prun auto"
+PROPORTIONAL = "prun proportional"
+FIXED_RIVALS = (PADDED, ONE_AT_A_TIME, BUCKETS)
+
+Finish = Callable[[np.ndarray, Feed], Any]  # from a part's row of the first output, which may be padded
+
+
+@lru_cache(maxsize=4)
+def plain_session(graph: Path, threads: int) -> Any:
+    """What people use today: every graph optimisation, and one pool with all the cores."""
+    ort = require("onnxruntime")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its pool would otherwise go on spinning into the time of whichever method runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return ort.InferenceSession(str(graph), options, ["CPUExecutionProvider"])
+
+
+def length_of(feed: Feed) -> int:
+    return next(iter(feed.values())).shape[-1]
+
+
+def unpadded(row: np.ndarray, feed: Feed) -> np.ndarray:
+    return row[:, : length_of(feed)]
+
+
+def padded_feed(feeds: Sequence[Feed]) -> Feed:
+    """One batch, with zeros after the end of each shorter part."""
+    batch, longest = {}, max(map(length_of, feeds))
+    for name, like in feeds[0].items():
+        batch[name] = np.zeros((len(feeds), *like.shape[1:-1], longest), like.dtype)
+        for row, feed in enumerate(feeds):
+            batch[name][row, ..., : length_of(feed)] = feed[name][0]
+    return batch
+
+
+def batches_of(
+    strategy: str, lengths: Sequence[int], bucket: int, batch: int | None = None
+) -> list[list[int]]:
+    """The parts that a fixed rival runs together."""
+    order = list(range(len(lengths)))
+    if strategy == BUCKETS:
+        order.sort(key=lambda index: -lengths[index])
+    size = {PADDED: batch or len(order), ONE_AT_A_TIME: 1, BUCKETS: bucket}[strategy]
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def distinct_policies(sizes: Sequence[int], cores: int) -> list[str]:
+    """The paper's policies, without those that give the same threads as an earlier one."""
+    by_threads: dict[tuple[int, ...], str] = {}
+    for policy in POLICIES:
+        by_threads.setdefault(tuple(allocate(sizes, cores, policy)), policy)
+    return list(by_threads.values())
+
+
+def fixed_rivals(
+    session: Session,
+    make_feeds: Callable[[], list[Feed]],
+    finish: Finish,
+    bucket: int,
+    batch: int | None = None,
+) -> dict[str, Callable[[], list[Any]]]:
+    """The three rivals on the session's graph and cores. Making the feeds is part of the timed work."""
+    plain = plain_session(session.onnx_path, session.cores)
+    first_output = [plain.get_outputs()[0].name]
+
+    def run(strategy: str) -> list[Any]:
+        feeds = make_feeds()
+        results = [None] * len(feeds)
+        for members in batches_of(strategy, list(map(length_of, feeds)), bucket, batch):
+            (output,) = plain.run(first_output, padded_feed([feeds[index] for index in members]))
+            for row, index in enumerate(members):
+                results[index] = finish(output[row : row + 1], feeds[index])
+        return results
+
+    return {strategy: partial(run, strategy) for strategy in FIXED_RIVALS}
+
+
+def sequence_methods(session: Session, feeds: list[Feed], bucket: int = 4) -> dict[str, Callable[[], Any]]:
+    """Every way to run token sequences. Each returns the states of each sequence."""
+    first_output = [session.get_outputs()[0].name]
+    methods = fixed_rivals(session, lambda: feeds, unpadded, bucket)
+    for policy in [*distinct_policies(list(map(length_of, feeds)), session.cores), "auto"]:
+        methods[f"prun {policy}"] = partial(
+            session.prun, first_output, feeds, policy, then=lambda out: out[0]
+        )
+    return methods

@@ -1,0 +1,112 @@
+"""The paper's BERT experiments: random lengths, preset mixes, one long with many short, equal lengths."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from workbench.chunked.study.libraries import dense_multiply
+from workbench.chunked.study.models import Model
+from workbench.chunked.study.scales import Grid, Lengths, MixGrid
+from workbench.chunked.study.strategies import AUTO, ONE_AT_A_TIME, PADDED, sequence_methods
+from workbench.chunked.study.tables.measuring import geometric_mean, measure, named, speedup
+from workbench.core.progress import progress
+
+RANDOM = "random lengths"
+_SHORTEST, _LONG = 16, 256
+
+
+class Mix(NamedTuple):
+    experiment: str
+    name: str
+    draw: int
+    lengths: Lengths
+
+
+def mixes_table(models: list[Model], grid: Grid) -> pd.DataFrame:
+    """Every method on every mix, on one graph, with speed-ups over the padded batch."""
+    tables = []
+    for model, mix_grid in zip(models, grid.mixes, strict=False):
+        for mix in progress(mixes_of(mix_grid, model.longest, grid.seed), f"Mixes on {model.name}"):
+            labels = {
+                "model": model.name,
+                "experiment": mix.experiment,
+                "mix": mix.name,
+                "draw": mix.draw,
+                "lengths": " ".join(map(str, mix.lengths)),
+                "input": "generated",
+            }
+            methods = sequence_methods(model.encoder.session, model.feeds(mix.lengths, grid.seed))
+            rounds = grid.rounds_per_sample if mix.experiment == RANDOM else mix_grid.rounds
+            table = measure(methods, labels, rounds=rounds, seed=grid.seed + mix.draw)
+            tables.append(table.assign(gflop_per_s=1e3 * model.gflop(mix.lengths) / table.median_ms))
+    return pd.concat(tables, ignore_index=True)
+
+
+def mixes_of(grid: MixGrid, longest: int, seed: int) -> Iterator[Mix]:
+    for count, draws in grid.draws.items():
+        for draw in range(draws):
+            lengths = np.random.default_rng([seed, count, draw]).integers(_SHORTEST, longest + 1, count)
+            yield Mix(RANDOM, f"{count} random", draw, tuple(lengths.tolist()))
+    for preset in grid.presets:
+        fitted = tuple(min(length, longest) for length in preset)
+        yield Mix("preset mixes", "-".join(map(str, fitted)), 0, fitted)
+    long = min(_LONG, longest)
+    for count in grid.shorts:
+        yield Mix("one long, many short", f"{long} + {count}x{_SHORTEST}", 0, (long, *[_SHORTEST] * count))
+    for count, length in grid.equal:
+        yield Mix("equal lengths", f"{count}x{min(length, longest)}", 0, (min(length, longest),) * count)
+
+
+def mixes_summary(mixes: pd.DataFrame) -> pd.DataFrame:
+    """A row a mix: each method's speed-up over the padded batch, and auto's over the best fixed method."""
+    rows = []
+    for (model, experiment, mix), group in mixes.groupby(["model", "experiment", "mix"], sort=False):
+        methods = list(group.method.unique())
+        over_fixed = {name: speedup(group, AUTO, name, "draw") for name in methods if name != AUTO}
+        best = min(over_fixed, key=lambda name: over_fixed[name][0])
+        rows.append(
+            {
+                "model": model,
+                "experiment": experiment,
+                "mix": mix,
+                "padded_ms": group.median_ms[group.method == PADDED].mean(),
+                **{name: speedup(group, name, PADDED, "draw")[0] for name in methods if name != PADDED},
+                "best fixed": best,
+                **named(over_fixed[best], "auto over it"),
+                "kind": "measured",
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def gain_table(mixes: pd.DataFrame, models: list[Model], grid: Grid) -> pd.DataFrame:
+    """Auto's gain over the padded batch, as padding removed times parallelism, and the rates achieved.
+
+    Running one at a time on all cores removes the padding and changes nothing else. What auto gains over
+    that comes from running parts side by side and from merging short ones. `padded_tokens` is the padded
+    batch's size over the real tokens'. GFLOP/s count only the arithmetic on real tokens.
+    """
+    multiply, gflop = dense_multiply(4 if grid.scale == "smoke" else 20, models[0].encoder.session.cores)
+    dense_ms = measure({"dense": multiply}, {}, rounds=2 * grid.rounds + 1, check=False).median_ms[0]
+    rows = []
+    for (model, mix), group in mixes.groupby(["model", "mix"], sort=False):
+        draws = [list(map(int, lengths.split())) for lengths in group.lengths.unique()]
+        total, removed = (speedup(group, name, PADDED, "draw")[0] for name in (AUTO, ONE_AT_A_TIME))
+        rate = group.groupby("method").gflop_per_s.mean()
+        rows.append(
+            {
+                "model": model,
+                "mix": mix,
+                "padded_tokens": geometric_mean([max(draw) * len(draw) / sum(draw) for draw in draws])[0],
+                "padding_removed": removed,
+                "parallelism": total / removed,
+                "total": total,
+                "padded_gflop_per_s": rate[PADDED],
+                "auto_gflop_per_s": rate[AUTO],
+                "dense_gflop_per_s": 1e3 * gflop / dense_ms,
+                "kind": "measured",
+            }
+        )
+    return pd.DataFrame(rows)
