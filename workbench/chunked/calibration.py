@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from statistics import median_low
 from time import perf_counter
 
 from workbench.chunked.costs import CostModel, Sample, thread_ladder
@@ -57,7 +56,7 @@ class Calibration:
         return self.model
 
     def _timed(self, batches: list[Batch], timer: Timer) -> list[Sample]:
-        """Rounds over all batches and thread counts, so that drift does not favour one."""
+        """The best of several rounds over all batches and thread counts, since noise only ever adds time."""
         times_ms: dict[tuple[int, int], list[float]] = defaultdict(list)
         deadline_s = perf_counter() + _BUDGET_S
         for _ in range(_MOST_ROUNDS):
@@ -69,9 +68,7 @@ class Calibration:
             if perf_counter() > deadline_s:
                 break
         return [
-            Sample(
-                threads, sum(p.rows for p in batches[position]), batches[position][0].width, median_low(ms)
-            )
+            Sample(threads, sum(p.rows for p in batches[position]), batches[position][0].width, min(ms))
             for (position, threads), ms in times_ms.items()
         ]
 

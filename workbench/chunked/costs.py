@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,14 @@ class CostModel:
 
     coefficients: dict[int, tuple[float, float, float]]
 
-    def time_ms(self, threads: int, rows: Any, width: Any) -> Any:
+    def time_ms(self, threads: int, rows: int, width: int) -> float:
         fixed, linear, quadratic = self.coefficients[threads]
         return fixed + rows * width * (linear + quadratic * width)
+
+    def row_ms(self, width: int) -> float:
+        """What one more row costs on one thread."""
+        _, linear, quadratic = self.coefficients[1]
+        return width * (linear + quadratic * width)
 
     @property
     def fixed_ms(self) -> float:

@@ -58,9 +58,8 @@ def auto_plan(families: Sequence[Sequence[Part]], costs: CostModel, cores: int) 
     ladder = [threads for threads in sorted(costs.coefficients) if threads <= cores]
     best_ms, best = math.inf, []
     for batches in _groupings(families, costs, cores):
-        rows = np.array([sum(part.rows for part in batch) for batch in batches])
-        widths = np.array([batch[0].width for batch in batches])
-        times_ms = np.stack([costs.time_ms(threads, rows, widths) for threads in ladder], 1).tolist()
+        shapes = [(sum(part.rows for part in batch), batch[0].width) for batch in batches]
+        times_ms = [[costs.time_ms(threads, *shape) for threads in ladder] for shape in shapes]
         for rungs in _thread_choices(times_ms, ladder, cores):
             jobs = sorted(((ladder[r], times_ms[i][r], i) for i, r in enumerate(rungs)), reverse=True)
             if sum(threads * time_ms for threads, time_ms, _ in jobs) >= best_ms * cores:
@@ -73,7 +72,7 @@ def auto_plan(families: Sequence[Sequence[Part]], costs: CostModel, cores: int) 
 
 def simulate(steps: Sequence[Step], costs: CostModel, cores: int) -> list[Span]:
     """When and where each step would run, if started in order as cores come free."""
-    jobs = [(step.threads, float(costs.time_ms(step.threads, step.rows, step.width))) for step in steps]
+    jobs = [(step.threads, costs.time_ms(step.threads, step.rows, step.width)) for step in steps]
     free_at_ms, spans = [0.0] * cores, []
     for step, (start_ms, end_ms) in zip(steps, _list_schedule(jobs, cores), strict=True):
         taken = [core for core in range(cores) if free_at_ms[core] <= start_ms][: step.threads]
@@ -120,7 +119,7 @@ def _groupings(
     families: Sequence[Sequence[Part]], costs: CostModel, cores: int
 ) -> Iterator[list[tuple[Part, ...]]]:
     """Batches under ever smaller limits on their work, from the most efficient to the easiest to spread."""
-    work_ms = [costs.time_ms(1, p.rows, p.width) - costs.fixed_ms for family in families for p in family]
+    work_ms = [part.rows * costs.row_ms(part.width) for family in families for part in family]
     share_ms, efficient_ms = sum(work_ms) / cores, _WORK_PER_FIXED_COST * costs.fixed_ms
     limits_ms = {efficient_ms}
     if share_ms < 8 * efficient_ms and len(families) < len(work_ms):
@@ -141,15 +140,17 @@ def cheapest_batches(family: Sequence[Part], costs: CostModel, limit_ms: float) 
     Merging saves a run's fixed cost and pays for padding. No batch of several has over `limit_ms` of work.
     """
     count = len(family)
-    row_ms = [costs.time_ms(1, 1, part.width) - costs.fixed_ms for part in family]
-    most_rows = [
-        min(limit_ms / max(ms, 1e-12), _MOST_VALUES_PER_BATCH / part.width)
-        for part, ms in zip(family, row_ms, strict=True)
-    ]
+
+    def most_rows_at(width: int) -> float:
+        return min(limit_ms / costs.row_ms(width), _MOST_VALUES_PER_BATCH / width)
+
     if family[0].width == family[-1].width and len({part.rows for part in family}) == 1:
-        batches = math.ceil(count / max(1, min(_MOST_PARTS_PER_BATCH, int(most_rows[0] / family[0].rows))))
+        most_parts = min(_MOST_PARTS_PER_BATCH, int(most_rows_at(family[0].width) / family[0].rows))
+        batches = math.ceil(count / max(1, most_parts))
         return [tuple(family[a:b]) for a, b in pairwise(count * n // batches for n in range(batches + 1))]
 
+    row_ms = [costs.row_ms(part.width) for part in family]
+    most_rows = [most_rows_at(part.width) for part in family]
     rows_before = np.cumsum([0, *(part.rows for part in family)])
     reach = np.searchsorted(rows_before, rows_before[:-1] + most_rows, side="right") - 1
     rest_ms = np.zeros(count + 1)  # the least time for the parts from here on

@@ -5,6 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench.chunked.cache import cached_folder
 from workbench.chunked.optional import require
 from workbench.core import provenance
@@ -26,7 +28,7 @@ class PreparedModel:
 
     def __init__(self, source: Path) -> None:
         self.source = source
-        self.operators, self._files = _inspect(source)
+        self.operators, self._files = inspect_model(source)
         self.key = self._current_key()
         provenance.note_data(f"onnx:{self.key['files'][0][:12]}", provenance.hash_of(self.key["files"]))
         self._folder = cached_folder("prepared", self.key, self._build)
@@ -93,6 +95,14 @@ def _register_shared_arena() -> None:
             raise
 
 
+def plain_run(graph: Path, feeds: list[dict[str, np.ndarray]]) -> list[list[Any]]:
+    """The outputs of a throwaway session, for checking a graph. It takes the inputs that it has."""
+    session = require("onnxruntime").InferenceSession(str(graph), _options(1), ["CPUExecutionProvider"])
+    return [
+        session.run(None, {node.name: feed[node.name] for node in session.get_inputs()}) for feed in feeds
+    ]
+
+
 def input_names(source: Path) -> list[str]:
     graph = _read_model(source).graph
     weights = {tensor.name for tensor in graph.initializer}
@@ -112,7 +122,7 @@ def _read_model(source: Path) -> Any:
     return model
 
 
-def _inspect(source: Path) -> tuple[frozenset[str], list[Path]]:
+def inspect_model(source: Path) -> tuple[frozenset[str], list[Path]]:
     """The model's operator types, and its files: the graph, then any that hold its weights."""
     model = _read_model(source)
     bodies = [body for top in (model.graph, *model.functions) for body in _with_subgraphs(top)]

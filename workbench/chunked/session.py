@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from statistics import mean
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -98,7 +97,7 @@ class Session:
             policy: "auto" chooses batches, order and threads from measured costs; its first call measures
                 them. "proportional", "one" and "equal" run each part alone, with threads from `allocate`.
             then: applied to each part's outputs on the core that made them; its results are returned in
-                their place, so that large outputs do not pile up.
+                their place, so that large outputs do not pile up. It must not call this session.
         """
         return self._prun(output_names, feeds, policy, then)[0]
 
@@ -198,7 +197,7 @@ class Session:
             self._budget.give_back(cores)
 
     def _time_ms(self, batch: Batch, threads: int, outputs: Outputs) -> float:
-        """A run's time with copies of it on the other cores, since cores share caches and memory."""
+        """The slowest of copies of a run on all the cores, since cores share caches and memory."""
         times_ms = []
 
         def run_step(step: Step) -> None:
@@ -209,4 +208,4 @@ class Session:
 
         copies = self.cores if threads == 1 else min(self.cores // threads, _MOST_WIDE_COPIES)
         dispatch([Step(batch, threads)] * copies, run_step, self._budget, self._helpers)
-        return mean(times_ms)
+        return max(times_ms)

@@ -13,6 +13,7 @@ import numpy as np
 from workbench.chunked.cache import cached_folder
 from workbench.chunked.optional import require
 from workbench.chunked.session import Session
+from workbench.chunked.study.strategies import plain_session
 from workbench.chunked.text.conversion import quiet_transformers, tokenizer_and_facts
 from workbench.chunked.text.encoder import Encoder
 from workbench.chunked.text.model_files import weight_files
@@ -52,7 +53,7 @@ def _sentence_transformers(encoder: Encoder) -> Embed | str:
 
 
 def _fastembed(encoder: Encoder, scratch: Path) -> Embed | str:
-    """On our graph and tokenizer, so that only the batching and the threads differ."""
+    """On the model's own graph and tokenizer, so that it needs no download of its own."""
     recipe = read_recipe(encoder.folder)
     normalizes = bool(np.isclose(np.linalg.norm(encoder.encode("a")), 1))
     if recipe.modes not in (("mean",), ("cls",)) or len(recipe.layers) > normalizes or recipe.prompt:
@@ -62,7 +63,7 @@ def _fastembed(encoder: Encoder, scratch: Path) -> Embed | str:
     settings = {"model_max_length": encoder.max_length, "pad_token": tokenizer.id_to_token(facts["pad_id"])}
     (scratch / "tokenizer_config.json").write_text(json.dumps(settings))
     (scratch / "config.json").write_text(json.dumps({"pad_token_id": facts["pad_id"]}))
-    for path in encoder.session.onnx_path.parent.glob("model.onnx*"):
+    for path in encoder.onnx_path.parent.glob("model.onnx*"):
         (scratch / path.name).symlink_to(path)
 
     embedding = require("fastembed", "chunked-rivals").TextEmbedding
@@ -74,6 +75,9 @@ def _fastembed(encoder: Encoder, scratch: Path) -> Embed | str:
     model = embedding(
         name, cache_dir=str(scratch), threads=encoder.session.cores, specific_model_path=str(scratch)
     )
+    model.model.model = plain_session(
+        encoder.onnx_path, encoder.session.cores
+    )  # as its own, but for spinning
     return lambda texts, batch: np.stack(list(model.embed(texts, batch_size=batch)))
 
 

@@ -63,7 +63,7 @@ class Model:
     @cached_property
     def _multiplications(self) -> tuple[int, int]:
         """For a token, and for a pair of tokens."""
-        graph = require("onnx").load(self.encoder.session.onnx_path, load_external_data=False).graph
+        graph = require("onnx").load(self.encoder.onnx_path, load_external_data=False).graph
         matrices = {tensor.name: tensor.dims for tensor in graph.initializer if len(tensor.dims) == 2}
         products = [node for node in graph.node if node.op_type in ("MatMul", "Gemm", "Attention")]
         shapes = [matrices[node.input[1]] for node in products if node.input[1] in matrices]
@@ -74,20 +74,20 @@ class Model:
 def load_models(grid: Grid, model: str = "") -> list[Model]:
     """The user's model alone, or else the study's own: all-MiniLM-L6-v2, and BERT-base at `paper` scale."""
     if model:
-        return [_loaded(Path(model).name, "real", model)]
+        return [_loaded(Path(model).name, "real", model_folder(model, with_weights=True))]
     if grid.scale == "smoke":
         return [_loaded("tiny BERT", "generated", generated_bert(width=64, layers=2))]
     models = []
     for name in DEFAULT_MODELS[: len(grid.mixes)]:
         try:
-            models.append(_loaded(Path(name).name, "real", model_folder(name)))
+            models.append(_loaded(Path(name).name, "real", model_folder(name, with_weights=True)))
         except ModelUnavailableError:
             print(note := f"{name} could not be fetched; run again when Hugging Face can be reached.")
             return models or [_loaded("random MiniLM", "generated", generated_bert(384, 6), note)]
     return models
 
 
-def _loaded(name: str, origin: str, source: str | Path, note: str = "") -> Model:
+def _loaded(name: str, origin: str, source: Path, note: str = "") -> Model:
     start_s = perf_counter()
     model = Model(name, origin, Encoder(source), note=note)
     model.load_s, start_s = perf_counter() - start_s, perf_counter()

@@ -11,7 +11,7 @@ Lengths = tuple[int, ...]
 class MixGrid:
     """The paper's four BERT experiments, for one model."""
 
-    draws: dict[int, int]  # by batch size, how many batches of random lengths
+    draws: dict[int, tuple[int, int]]  # by batch size: how many batches of random lengths, and their rounds
     presets: tuple[Lengths, ...]
     shorts: tuple[int, ...]  # how many sequences of 16 go with one of 256
     equal: tuple[tuple[int, int], ...]  # (count, length)
@@ -30,14 +30,14 @@ class Grid:
     lines_per_receipt: int | None
     box_counts: tuple[int, ...]
     rounds: int
-    rounds_per_sample: int  # for one draw or one page: the interval comes from the many of them
+    rounds_per_sample: int  # for one page: the interval comes from the many of them
 
 
 _SIZES: dict[str, dict] = {
     "smoke": {
         "sentences": 24,
         "paragraphs": 3,
-        "mixes": (MixGrid({8: 2}, ((16, 64, 256),), (3,), ((4, 16),), rounds=2),),
+        "mixes": (MixGrid({8: (2, 1)}, ((16, 64, 256),), (3,), ((4, 16),), rounds=2),),
         "receipts": 1,
         "whole_receipts": 1,
         "lines_per_receipt": 4,
@@ -48,7 +48,7 @@ _SIZES: dict[str, dict] = {
     "quick": {
         "sentences": 48,
         "paragraphs": 5,
-        "mixes": (MixGrid({8: 3}, ((16, 64, 256),), (7,), ((4, 64), (16, 16)), rounds=6),),
+        "mixes": (MixGrid({8: (3, 1)}, ((16, 64, 256),), (7,), ((4, 64), (16, 16)), rounds=6),),
         "receipts": 2,
         "whole_receipts": 1,
         "lines_per_receipt": 12,
@@ -61,16 +61,16 @@ _SIZES: dict[str, dict] = {
         "paragraphs": 24,
         "mixes": (
             MixGrid(
-                draws={2: 3, 4: 3, 8: 20},
+                draws={2: (3, 5), 4: (3, 3), 8: (20, 1)},
                 presets=((16, 64, 256), (16, 512), (32, 64, 128, 256)),
                 shorts=(1, 3, 7, 15),
                 equal=((4, 16), (4, 128), (16, 16)),
-                rounds=11,
+                rounds=17,
             ),
-            MixGrid({3: 2}, ((16, 64, 256),), (7,), ((4, 64),), rounds=6),
+            MixGrid({2: (2, 2)}, ((16, 64, 256),), (3,), ((4, 64),), rounds=6),
         ),
         "receipts": 8,
-        "whole_receipts": 4,
+        "whole_receipts": 2,
         "lines_per_receipt": None,
         "box_counts": (2, 4, 8, 16),
         "rounds": 6,

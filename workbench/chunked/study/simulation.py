@@ -26,13 +26,11 @@ def extrapolated(measured: CostModel, thread_counts: Sequence[int]) -> CostModel
     return CostModel(coefficients)
 
 
-def simulated_ms(
-    method: str, lengths: Sequence[int], cores: int, measured: CostModel, bucket: int = 4
-) -> float:
+def simulated_ms(method: str, lengths: Sequence[int], cores: int, measured: CostModel) -> float:
     """The time of one of `sequence_methods`, from a cost model whose widths are in tokens."""
     costs = extrapolated(measured, range(1, cores + 1))
     if method in FIXED_RIVALS:
-        batches = batches_of(method, lengths, bucket)
+        batches = batches_of(method, lengths)
         return sum(costs.time_ms(cores, len(batch), max(lengths[i] for i in batch)) for batch in batches)
     parts = [Part(index, {}, 1, length, has_batch_axis=True) for index, length in enumerate(lengths)]
     policy = method.removeprefix("prun ")

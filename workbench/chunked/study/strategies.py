@@ -15,11 +15,13 @@ from workbench.chunked.session import Session
 PADDED, ONE_AT_A_TIME, BUCKETS, AUTO = "padded batch", "one at a time", "sorted buckets", "prun auto"
 PROPORTIONAL = "prun proportional"
 FIXED_RIVALS = (PADDED, ONE_AT_A_TIME, BUCKETS)
+_BUCKET_PARTS = 8
+_BUCKET_SPREAD = 0.75  # a bucket's shortest part over its longest
 
 Finish = Callable[[np.ndarray, Feed], Any]  # from a part's row of the first output, which may be padded
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=8)
 def plain_session(graph: Path, threads: int) -> Any:
     """What people use today: every graph optimisation, and one pool with all the cores."""
     ort = require("onnxruntime")
@@ -48,15 +50,20 @@ def padded_feed(feeds: Sequence[Feed]) -> Feed:
     return batch
 
 
-def batches_of(
-    strategy: str, lengths: Sequence[int], bucket: int, batch: int | None = None
-) -> list[list[int]]:
-    """The parts that a fixed rival runs together."""
+def batches_of(strategy: str, lengths: Sequence[int], batch: int | None = None) -> list[list[int]]:
+    """The parts that a fixed rival runs together. The padded batch takes `batch` at a time, or all."""
     order = list(range(len(lengths)))
-    if strategy == BUCKETS:
-        order.sort(key=lambda index: -lengths[index])
-    size = {PADDED: batch or len(order), ONE_AT_A_TIME: 1, BUCKETS: bucket}[strategy]
-    return [order[start : start + size] for start in range(0, len(order), size)]
+    if strategy != BUCKETS:
+        size = 1 if strategy == ONE_AT_A_TIME else batch or len(order)
+        return [order[start : start + size] for start in range(0, len(order), size)]
+    buckets: list[list[int]] = []
+    for index in sorted(order, key=lambda index: -lengths[index]):
+        last = buckets[-1] if buckets else []
+        if 0 < len(last) < _BUCKET_PARTS and lengths[index] >= _BUCKET_SPREAD * lengths[last[0]]:
+            last.append(index)
+        else:
+            buckets.append([index])
+    return buckets
 
 
 def distinct_policies(sizes: Sequence[int], cores: int) -> list[str]:
@@ -71,7 +78,6 @@ def fixed_rivals(
     session: Session,
     make_feeds: Callable[[], list[Feed]],
     finish: Finish,
-    bucket: int,
     batch: int | None = None,
 ) -> dict[str, Callable[[], list[Any]]]:
     """The three rivals on the session's graph and cores. Making the feeds is part of the timed work."""
@@ -81,7 +87,7 @@ def fixed_rivals(
     def run(strategy: str) -> list[Any]:
         feeds = make_feeds()
         results = [None] * len(feeds)
-        for members in batches_of(strategy, list(map(length_of, feeds)), bucket, batch):
+        for members in batches_of(strategy, list(map(length_of, feeds)), batch):
             (output,) = plain.run(first_output, padded_feed([feeds[index] for index in members]))
             for row, index in enumerate(members):
                 results[index] = finish(output[row : row + 1], feeds[index])
@@ -90,10 +96,10 @@ def fixed_rivals(
     return {strategy: partial(run, strategy) for strategy in FIXED_RIVALS}
 
 
-def sequence_methods(session: Session, feeds: list[Feed], bucket: int = 4) -> dict[str, Callable[[], Any]]:
+def sequence_methods(session: Session, feeds: list[Feed]) -> dict[str, Callable[[], Any]]:
     """Every way to run token sequences. Each returns the states of each sequence."""
     first_output = [session.get_outputs()[0].name]
-    methods = fixed_rivals(session, lambda: feeds, unpadded, bucket)
+    methods = fixed_rivals(session, lambda: feeds, unpadded)
     for policy in [*distinct_policies(list(map(length_of, feeds)), session.cores), "auto"]:
         methods[f"prun {policy}"] = partial(
             session.prun, first_output, feeds, policy, then=lambda out: out[0]

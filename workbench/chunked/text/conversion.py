@@ -5,6 +5,7 @@ Only these two steps need torch and transformers; a later process loads neither.
 
 import inspect
 import json
+import shutil
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ import numpy as np
 
 from workbench.chunked.cache import cached_folder
 from workbench.chunked.optional import require
+from workbench.chunked.prepared import inspect_model, plain_run
 from workbench.chunked.text.model_files import shipped_onnx, weight_files
 from workbench.core.agreement import relative_error
 from workbench.core.errors import WorkbenchError
@@ -29,24 +31,39 @@ _EXPORT_TOLERANCE = 1e-4
 def onnx_graph(folder: Path) -> Path:
     """The model's own ONNX file, or else our export of its weights."""
     if shipped := shipped_onnx(folder):
-        return shipped
+        return _beside_its_weights(shipped)
     if not (weights := weight_files(folder)):
         raise WorkbenchError(f"{folder} holds no model.onnx, model.safetensors or pytorch_model.bin.")
-    key = _key([*weights, folder / "config.json"], ["torch", "transformers"])
+    key = files_key([*weights, folder / "config.json"], ["torch", "transformers"])
     return (
         cached_folder("exported", key, lambda target: _export(folder, target / "model.onnx")) / "model.onnx"
     )
 
 
+def _beside_its_weights(graph: Path) -> Path:
+    """The hub's cache is made of links, and ONNX Runtime refuses weights that a link puts elsewhere."""
+    files = [path for path in inspect_model(graph)[1] if path.parent == graph.parent]
+    if not any(path.is_symlink() for path in files[1:]):
+        return graph
+
+    def copy(target: Path) -> None:
+        for path in files:
+            shutil.copyfile(path, target / path.name)
+
+    return cached_folder("copied", files_key(files, []), copy) / graph.name
+
+
 def tokenizer_and_facts(folder: Path) -> tuple[Any, dict[str, Any]]:
     """The tokenizer as transformers would set it up, which its own tokenizer.json does not always say."""
     files = [path for path in folder.iterdir() if path.suffix in (".json", ".txt", ".model")]
-    saved = cached_folder("tokenizers", _key(files, ["transformers"]), lambda to: _save_tokenizer(folder, to))
+    saved = cached_folder(
+        "tokenizers", files_key(files, ["transformers"]), lambda to: _save_tokenizer(folder, to)
+    )
     tokenizer = require("tokenizers").Tokenizer.from_file(str(saved / "tokenizer.json"))
     return tokenizer, json.loads((saved / "facts.json").read_bytes())
 
 
-def _key(files: Iterable[Path], packages: list[str]) -> dict[str, str]:
+def files_key(files: Iterable[Path], packages: list[str]) -> dict[str, str]:
     try:
         versions = {name: metadata.version(name) for name in packages}
     except metadata.PackageNotFoundError as error:
@@ -103,7 +120,7 @@ def _export(folder: Path, target: Path) -> None:
             traced = _by_position(model, names)
             torch.onnx.export(
                 traced,
-                tuple(map(torch.from_numpy, _example(names, [12, 7]).values())),
+                tuple(torch.from_numpy(example_feed([12, 7])[name]) for name in names),
                 str(target),
                 input_names=names,
                 output_names=[TOKEN_OUTPUT],
@@ -147,25 +164,18 @@ def _by_position(model: Any, names: list[str]) -> Any:
     return TokenStates().eval()
 
 
-def _example(names: list[str], lengths: list[int]) -> dict[str, np.ndarray]:
-    """A batch with padding, without which the trace would drop the mask."""
+def example_feed(lengths: list[int]) -> dict[str, np.ndarray]:
+    """A batch of tokens that any vocabulary has. A trace needs unequal lengths, or it drops the mask."""
     mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
     ids = 5 + np.arange(mask.size, dtype=np.int64).reshape(mask.shape) % 11
-    return {
-        name: array for name, array in zip(TOKEN_INPUTS, (ids, mask, 0 * mask), strict=True) if name in names
-    }
+    return dict(zip(TOKEN_INPUTS, (ids, mask, 0 * mask), strict=True))
 
 
 def _check_export(traced: Any, names: list[str], graph: Path) -> None:
     """A trace can freeze a shape or a branch, so compare it with the model on other shapes."""
-    ort, torch = require("onnxruntime"), require("torch")
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = ort.InferenceSession(str(graph), options, ["CPUExecutionProvider"])
-    for lengths in ([3], [5, 15, 9]):
-        feed = _example(names, lengths)
-        expected = traced(*map(torch.from_numpy, feed.values())).numpy()
-        (actual,) = session.run(None, {node.name: feed[node.name] for node in session.get_inputs()})
+    torch, feeds = require("torch"), [example_feed([3]), example_feed([5, 15, 9])]
+    for feed, (actual,) in zip(feeds, plain_run(graph, feeds), strict=True):
+        expected = traced(*(torch.from_numpy(feed[name]) for name in names)).numpy()
         real = feed["attention_mask"] == 1
         if (error := relative_error(actual[real], expected[real])) > _EXPORT_TOLERANCE:
             raise WorkbenchError(f"the graph's outputs differ from the model's by {error:.1g}")

@@ -14,6 +14,7 @@ from workbench.chunked.optional import require
 from workbench.chunked.prepared import input_names
 from workbench.chunked.session import Session
 from workbench.chunked.text.conversion import TOKEN_OUTPUT, onnx_graph, tokenizer_and_facts
+from workbench.chunked.text.fusion import fused_graph
 from workbench.chunked.text.model_files import model_folder
 from workbench.chunked.text.recipe import read_recipe
 from workbench.core.errors import WorkbenchError
@@ -34,7 +35,8 @@ class Encoder:
         max_length: the most tokens that a text keeps; by default the model's own limit.
 
     Attributes:
-        session: the `Session` that runs the transformer.
+        onnx_path: the transformer's graph, as shipped or exported.
+        session: the `Session` that runs it, with fused attention where that applies.
     """
 
     def __init__(
@@ -51,7 +53,8 @@ class Encoder:
             normalizers = require("tokenizers").normalizers
             steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
             self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        self.session = _open_session(onnx_graph(self._recipe.transformer_folder), cores, facts["pad_id"])
+        self.onnx_path = onnx_graph(self._recipe.transformer_folder)
+        self.session = _open_session(fused_graph(self.onnx_path, self._recipe.heads), cores, facts["pad_id"])
         self._dtypes = {node.name: _integer_type(node) for node in self.session.get_inputs()}
         self._outputs = [_token_output(self.session)]
 

@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from time import time
 from typing import Any
 
 from tqdm import tqdm
@@ -27,8 +28,13 @@ class _Bar(tqdm):
         options.pop("name", None)
         super().__init__(*arguments, **{**options, "delay": 1.0, "leave": False})
 
+    def display(self, *arguments: Any, **options: Any) -> bool:
+        # The hub renames its bars when it ends, which draws them whatever the delay.
+        return bool(self.n and time() > self.start_t + self.delay and super().display(*arguments, **options))
 
-def model_folder(name_or_folder: str | Path) -> Path:
+
+def model_folder(name_or_folder: str | Path, with_weights: bool = False) -> Path:
+    """Where a repository ships an ONNX graph, its PyTorch weights are fetched only `with_weights`."""
     if not isinstance(name_or_folder, str | os.PathLike):
         raise WorkbenchError(f"A model is a Hugging Face name or a folder, not {name_or_folder!r:.60}.")
     folder = Path(name_or_folder).expanduser()
@@ -38,17 +44,17 @@ def model_folder(name_or_folder: str | Path) -> Path:
     if not isinstance(name_or_folder, str) or folder.exists() or name.startswith(("/", ".", "~")):
         raise WorkbenchError(f"{folder} is not a model's folder.")
     try:
-        return _download(name)
+        return _download(name, with_weights)
     except ModelUnavailableError as error:
         if "/" in name:
             raise
         try:  # sentence-transformers lets its own models go by their short names
-            return _download(f"sentence-transformers/{name}")
+            return _download(f"sentence-transformers/{name}", with_weights)
         except ModelUnavailableError:
             raise error from None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, with_weights: bool) -> Path:
     hub = require("huggingface_hub")
     patterns = [*_SETTINGS, *(f"{file}*" for file in _ONNX_FILES)]
     for weights in ((), *([pattern] for pattern in _WEIGHTS)):
@@ -59,7 +65,7 @@ def _download(name: str) -> Path:
             raise ModelUnavailableError(
                 f"{name!r} is not a folder, and Hugging Face did not provide it: {cause}"
             ) from error
-        if shipped_onnx(folder) or weight_files(folder):
+        if weight_files(folder) or (shipped_onnx(folder) and not with_weights):
             break
     return folder
 

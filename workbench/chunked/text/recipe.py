@@ -44,6 +44,7 @@ class Recipe:
     transformer_folder: Path
     max_length: int | None
     positions: int | None  # how many tokens the model has position embeddings for
+    heads: int | None
     lower_case: bool
     prompt: str
     pools_prompt: bool
@@ -90,6 +91,7 @@ def read_recipe(folder: Path) -> Recipe:
         transformer_folder=transformer,
         max_length=settings.get("max_seq_length"),
         positions=positions if positions and positions > 0 else None,
+        heads=config.get("num_attention_heads", config.get("n_heads")),
         lower_case=bool(settings.get("do_lower_case")),
         prompt=(overall.get("prompts") or {}).get(overall.get("default_prompt_name")) or "",
         pools_prompt=bool(pooling.get("include_prompt", True)),

@@ -1,9 +1,6 @@
-"""Other back ends for the batches that `auto` chose: fused attention, and OpenVINO's streams."""
+"""The back ends that were tried for `Encoder`: the plain graph, fused attention, and OpenVINO's streams."""
 
-import logging
 import sys
-import tempfile
-import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -26,25 +23,24 @@ Backend = Callable[[list[Feed]], list[np.ndarray]]
 
 
 def backends_table(model: Model, corpora: list[Corpus], grid: Grid) -> pd.DataFrame:
-    """The same batches in the same order, a thread each, in float32. Speed-ups are over what Encoder uses."""
-    session = model.encoder.session
-    backends = {"ONNX Runtime (Encoder's)": _on_session(session)}
+    """The batches that `auto` chose, a thread each, in float32. Speed-ups are over the plain graph."""
+    encoder, session = model.encoder, model.encoder.session
+    backends = {"plain graph": _on_session(Session(encoder.onnx_path, session.cores))}
+    if session.onnx_path != encoder.onnx_path:
+        backends["fused attention (Encoder's)"] = _on_session(session)
+    else:
+        print("Encoder runs the plain graph: it found no attention that it can fuse.")
+    if find_spec("openvino"):
+        backends["OpenVINO streams"] = _on_openvino(encoder.onnx_path, session.cores)
+    else:
+        print('OpenVINO is left out: not installed (pip install ".[chunked-rivals]").')
+    jobs = [(c.name, c.origin, encoder.feeds(c.texts[: max(2, len(c.texts) // 3)])) for c in corpora]
+    jobs.append((f"{model.longest} tokens", "generated", model.feeds([model.longest] * session.cores)))
     tables = []
-    with tempfile.TemporaryDirectory() as scratch:
-        if fused := _fused_graph(session.onnx_path, Path(scratch)):
-            backends["ONNX Runtime, fused attention"] = _on_session(Session(fused, session.cores))
-        else:
-            print("Fused attention is left out: ONNX Runtime's optimiser finds none in this graph.")
-        if find_spec("openvino"):
-            backends["OpenVINO streams"] = _on_openvino(session.onnx_path, session.cores)
-        else:
-            print('OpenVINO is left out: not installed (pip install ".[chunked-rivals]").')
-        for corpus in corpora:
-            feeds = model.encoder.feeds(corpus.texts[: max(2, len(corpus.texts) // 2)])
-            batches = [padded_feed([feeds[i] for i in parts]) for parts in session.trace(None, feeds).parts]
-            methods = {name: partial(_real_tokens, backend, batches) for name, backend in backends.items()}
-            labels = {"data": corpus.name, "input": corpus.origin}
-            tables.append(measure(methods, labels, rounds=2 * grid.rounds - 1, seed=grid.seed))
+    for name, origin, feeds in jobs:
+        batches = [padded_feed([feeds[i] for i in parts]) for parts in session.trace(None, feeds).parts]
+        methods = {label: partial(_real_tokens, backend, batches) for label, backend in backends.items()}
+        tables.append(measure(methods, {"data": name, "input": origin}, rounds=grid.rounds, seed=grid.seed))
     return pd.concat(tables, ignore_index=True)
 
 
@@ -56,22 +52,6 @@ def _real_tokens(backend: Backend, batches: list[Feed]) -> list[np.ndarray]:
 
 def _on_session(session: Session) -> Backend:
     return lambda batches: session.prun(None, batches, "one", then=lambda outputs: outputs[0])
-
-
-def _fused_graph(graph: Path, scratch: Path) -> Path | None:
-    require("onnxruntime")
-    was_disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it reports every pattern that it does not find
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            fused = require("onnxruntime.transformers.optimizer").optimize_model(str(graph), opt_level=0)
-        if not fused.get_nodes_by_op_type("Attention"):
-            return None
-        fused.save_model_to_file(str(scratch / "fused.onnx"))
-    finally:
-        logging.disable(was_disabled)
-    return scratch / "fused.onnx"
 
 
 def _on_openvino(graph: Path, cores: int) -> Backend:

@@ -84,7 +84,10 @@ def _text_claims(text: pd.DataFrame, unlike: str) -> Iterator[Claim]:
             yield _target(claim, target, (math.nan, *_NO_INTERVAL), "the data or the library was not used")
             continue
         best = rows.loc[rows.speedup.idxmin()]
-        reason = f"against {best.rival} a batch; at the dense-multiply rate it would be {best.ceiling:.2f}x"
+        reason = (
+            f"against its best batch size ({best.rival}); {best['over its default']:.2f}x over its default; "
+            f"at the dense-multiply rate it would be {best.ceiling:.2f}x"
+        )
         yield _target(claim, target, (best.speedup, best.low, best.high), unlike, reason)
 
 

@@ -16,7 +16,7 @@ _KEPT = ["method", "median_ms", "speedup", "low", "high", "rounds", "error", "ki
 
 
 def measure(methods: Mapping[str, Callable[[], Any]], labels: dict[str, Any], **options: Any) -> pd.DataFrame:
-    """`compare` against the first method, with columns in front that say what was measured."""
+    """`compare`, with columns in front that say what was measured."""
     table = compare(methods, warmup=0, **options).rename(columns={"name": "method"})[_KEPT]
     for position, (name, value) in enumerate(labels.items()):
         table.insert(position, name, value)

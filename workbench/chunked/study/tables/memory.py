@@ -30,7 +30,8 @@ def memory_table(models: list[Model]) -> pd.DataFrame:
 
 
 def _probe(method: str, model: Model, scratch: str) -> list[float]:
-    graph, feed = model.encoder.session.onnx_path, Path(scratch) / "feed.npz"
+    graph = model.encoder.onnx_path if method == "plain" else model.encoder.session.onnx_path
+    feed = Path(scratch) / "feed.npz"
     # A cache of its own: pages that this process also maps would be billed to the probe only in part.
     done = subprocess.run(
         [sys.executable, "-P", _PROBE, method, graph, feed],

@@ -1,7 +1,7 @@
 """The paper's BERT experiments: random lengths, preset mixes, one long with many short, equal lengths."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,12 +9,20 @@ import pandas as pd
 from workbench.chunked.study.libraries import dense_multiply
 from workbench.chunked.study.models import Model
 from workbench.chunked.study.scales import Grid, Lengths, MixGrid
-from workbench.chunked.study.strategies import AUTO, ONE_AT_A_TIME, PADDED, sequence_methods
+from workbench.chunked.study.strategies import (
+    AUTO,
+    BUCKETS,
+    ONE_AT_A_TIME,
+    PADDED,
+    batches_of,
+    sequence_methods,
+)
 from workbench.chunked.study.tables.measuring import geometric_mean, measure, named, speedup
 from workbench.core.progress import progress
 
 RANDOM = "random lengths"
 _SHORTEST, _LONG = 16, 256
+_PATIENCE_S = 1.5  # after this, a method over twice as slow as the best ones sits out further rounds
 
 
 class Mix(NamedTuple):
@@ -22,6 +30,7 @@ class Mix(NamedTuple):
     name: str
     draw: int
     lengths: Lengths
+    rounds: int
 
 
 def mixes_table(models: list[Model], grid: Grid) -> pd.DataFrame:
@@ -37,26 +46,43 @@ def mixes_table(models: list[Model], grid: Grid) -> pd.DataFrame:
                 "lengths": " ".join(map(str, mix.lengths)),
                 "input": "generated",
             }
-            methods = sequence_methods(model.encoder.session, model.feeds(mix.lengths, grid.seed))
-            rounds = grid.rounds_per_sample if mix.experiment == RANDOM else mix_grid.rounds
-            table = measure(methods, labels, rounds=rounds, seed=grid.seed + mix.draw)
+            table = _timed_mix(model, mix, labels, grid.seed + mix.draw)
             tables.append(table.assign(gflop_per_s=1e3 * model.gflop(mix.lengths) / table.median_ms))
     return pd.concat(tables, ignore_index=True)
 
 
+def _timed_mix(model: Model, mix: Mix, labels: dict[str, Any], seed: int) -> pd.DataFrame:
+    """Buckets that make the very batches of another rival share its timings, marked in `same_as`."""
+
+    def batches(strategy: str) -> set[frozenset[int]]:
+        return set(map(frozenset, batches_of(strategy, mix.lengths)))
+
+    methods = sequence_methods(model.encoder.session, model.feeds(mix.lengths, seed))
+    twin = next((name for name in (PADDED, ONE_AT_A_TIME) if batches(name) == batches(BUCKETS)), "")
+    distinct = {name: method for name, method in methods.items() if not (twin and name == BUCKETS)}
+    timed = measure(distinct, labels, baseline=AUTO, rounds=mix.rounds, patience_s=_PATIENCE_S, seed=seed)
+    sources = [name if name in distinct else twin for name in methods]
+    table = timed.set_index("method", drop=False).loc[sources].reset_index(drop=True)
+    table = table.assign(method=list(methods), same_as=[twin if name == BUCKETS else "" for name in methods])
+    table[["speedup", "low", "high"]] = [speedup(table, name, PADDED) for name in methods]
+    return table
+
+
 def mixes_of(grid: MixGrid, longest: int, seed: int) -> Iterator[Mix]:
-    for count, draws in grid.draws.items():
+    for count, (draws, rounds) in grid.draws.items():
         for draw in range(draws):
             lengths = np.random.default_rng([seed, count, draw]).integers(_SHORTEST, longest + 1, count)
-            yield Mix(RANDOM, f"{count} random", draw, tuple(lengths.tolist()))
+            yield Mix(RANDOM, f"{count} random", draw, tuple(lengths.tolist()), rounds)
     for preset in grid.presets:
         fitted = tuple(min(length, longest) for length in preset)
-        yield Mix("preset mixes", "-".join(map(str, fitted)), 0, fitted)
+        yield Mix("preset mixes", "-".join(map(str, fitted)), 0, fitted, grid.rounds)
     long = min(_LONG, longest)
     for count in grid.shorts:
-        yield Mix("one long, many short", f"{long} + {count}x{_SHORTEST}", 0, (long, *[_SHORTEST] * count))
+        uneven = (long, *[_SHORTEST] * count)
+        yield Mix("one long, many short", f"{long} + {count}x{_SHORTEST}", 0, uneven, grid.rounds)
     for count, length in grid.equal:
-        yield Mix("equal lengths", f"{count}x{min(length, longest)}", 0, (min(length, longest),) * count)
+        equal = (min(length, longest),) * count
+        yield Mix("equal lengths", f"{count}x{equal[0]}", 0, equal, grid.rounds)
 
 
 def mixes_summary(mixes: pd.DataFrame) -> pd.DataFrame:

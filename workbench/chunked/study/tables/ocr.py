@@ -11,16 +11,15 @@ import pandas as pd
 
 from workbench.chunked.ocr.reader import MODEL_FILES, Ocr
 from workbench.chunked.optional import require
-from workbench.chunked.study.inputs import Page
+from workbench.chunked.study.inputs import Page, generated_page
 from workbench.chunked.study.scales import Grid
-from workbench.chunked.study.strategies import AUTO, PROPORTIONAL, fixed_rivals
+from workbench.chunked.study.strategies import AUTO, FIXED_RIVALS, PROPORTIONAL, fixed_rivals, plain_session
 from workbench.chunked.study.tables.measuring import measure, named, speedup
 from workbench.core.progress import progress
 
 RAPIDOCR = "RapidOCR"
 _POLICIES = {PROPORTIONAL: "proportional", AUTO: "auto"}
 _RAPIDOCR_BATCH = 6
-_ONE_ROUND_IF_HOPELESS_S = 1e-3
 
 Methods = dict[str, Callable[[], Any]]
 
@@ -38,7 +37,12 @@ def rapid_ocr(cores: int) -> Any:
         "EngineConfig.onnxruntime.enable_cpu_mem_arena": True,
         "EngineConfig.onnxruntime.intra_op_num_threads": cores,
     }
-    return rapidocr.RapidOCR(params=settings)
+    engine = rapidocr.RapidOCR(params=settings)
+    engine(generated_page(lines=1).rgb)  # it loads its models on first use
+    loaded = (engine.text_det, engine.text_cls, engine.text_rec)
+    for stage, name in zip(loaded, MODEL_FILES.values(), strict=True):
+        stage.session.session = plain_session(folder / name, cores)  # as its own, but for spinning
+    return engine
 
 
 def receipts_table(ocr: Ocr, pages: list[Page], grid: Grid) -> pd.DataFrame:
@@ -107,21 +111,28 @@ def stages_table(ocr: Ocr, pages: list[Page], grid: Grid) -> pd.DataFrame:
     stages["orientation"][f"{AUTO}, 1 core"] = partial(one_core.orient, lines)
     stages["recognition"][f"{AUTO}, 1 core"] = partial(one_core.recognize, lines)
     labels = {"page": page.name, "input": page.origin, "boxes": len(lines)}
-    rounds = grid.rounds if grid.scale == "paper" else grid.rounds_per_sample
     tables = [
-        _measured(stages[stage], {"stage": stage, **labels}, rounds, grid.seed)[0]
+        _measured(stages[stage], {"stage": stage, **labels}, grid.rounds_per_sample, grid.seed)[0]
         for stage in progress(stages, "Stages")
     ]
     return pd.concat(tables, ignore_index=True)
 
 
 def pages_table(ocr: Ocr, pages: list[Page], grid: Grid) -> pd.DataFrame:
-    """From pixels to text. `same_text` is the share of characters in common with RapidOCR's reading."""
+    """From pixels to text. `same_text` is the share of characters in common with RapidOCR's reading.
+
+    The fixed rivals take our first two stages, and run the third in their own way.
+    """
+
+    def with_rival(name: str, rgb: np.ndarray) -> list[str]:
+        return _recognizers(ocr, ocr.orient(ocr.detect(rgb)[1]))[name]()
+
     rival, tables = rapid_ocr(_cores(ocr)), []
     chosen = pages[: grid.whole_receipts] + [page for page in pages if not page.labels]
     for page in progress(chosen, "Whole pages"):
         methods: Methods = {
             RAPIDOCR: partial(lambda bgr: rival(bgr).txts or (), _bgr(page.rgb)),
+            **{name: partial(with_rival, name, page.rgb) for name in FIXED_RIVALS},
             AUTO: partial(lambda rgb: [box.text for box in ocr.read(rgb)], page.rgb),
         }
         labels = {"page": page.name, "input": page.origin}
@@ -158,7 +169,7 @@ def _measured(
         outputs[name] = methods[name]()
 
     timed = {name: partial(keeping, name) for name in methods}
-    table = measure(timed, labels, rounds=rounds, check=False, patience_s=_ONE_ROUND_IF_HOPELESS_S, seed=seed)
+    table = measure(timed, labels, rounds=rounds, check=False, seed=seed)
     return table.drop(columns="error"), outputs
 
 

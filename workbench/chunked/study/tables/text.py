@@ -22,7 +22,7 @@ from workbench.core.agreement import relative_error
 from workbench.core.progress import progress
 
 ENCODER, DENSE = "Encoder", "dense multiply"
-_TOKENS_PER_BATCH = (256, 1024)  # each library also runs at the batch sizes nearest to these
+_TOKENS_PER_BATCH = (224, 640)  # each library also runs at the batch sizes nearest to these
 _TOLERANCE = 1e-4
 
 
@@ -45,11 +45,14 @@ def headline_table(text: pd.DataFrame) -> pd.DataFrame:
         for rival in [*DEFAULT_BATCH, *FIXED_RIVALS]:
             if settings := list(group.method[group.library == rival]):
                 best = min(settings, key=lambda method: speedup(group, ENCODER, method)[0])
+                default = f"{rival}, {DEFAULT_BATCH[rival]}" if rival in DEFAULT_BATCH else rival
+                over_default = speedup(group, ENCODER, default)[0]
                 rows.append(
                     {
                         "data": data,
                         "Encoder over": best,
                         **named(speedup(group, ENCODER, best)),
+                        "over its default": over_default,
                         "ceiling": speedup(group, DENSE, best)[0] * group.dense_scale.iloc[0],
                         "kind": "measured",
                     }
@@ -86,13 +89,12 @@ def _one_corpus(model: Model, corpus: Corpus, libraries: dict[str, Embed], grid:
 
 
 def _fixed_embedders(model: Model, texts: list[str]) -> dict[str, Callable[[], Any]]:
-    """Batches of 32 as the texts come, one at a time, and sorted batches of 8."""
+    """Batches of 32 as the texts come, one at a time, and sorted buckets."""
     encoder, recipe = model.encoder, read_recipe(model.encoder.folder)
     rivals = fixed_rivals(
         encoder.session,
         partial(encoder.feeds, texts),
         lambda row, feed: recipe.pool(unpadded(row, feed)[0], 0),
-        bucket=8,
         batch=32,
     )
     return {name: partial(lambda run: recipe.finish(np.stack(run())), run) for name, run in rivals.items()}
