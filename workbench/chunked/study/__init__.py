@@ -17,6 +17,7 @@ from workbench.chunked.study.tables.memory import memory_table
 from workbench.chunked.study.tables.mixes import gain_table, mixes_summary, mixes_table
 from workbench.chunked.study.tables.ocr import (
     boxes_table,
+    pages_summary,
     pages_table,
     receipts_summary,
     receipts_table,
@@ -44,6 +45,7 @@ __all__ = [
     "mixes_summary",
     "mixes_table",
     "ocr_figure",
+    "pages_summary",
     "pages_table",
     "receipts_summary",
     "receipts_table",

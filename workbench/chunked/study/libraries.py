@@ -18,6 +18,7 @@ from workbench.chunked.text.conversion import quiet_transformers, tokenizer_and_
 from workbench.chunked.text.encoder import Encoder
 from workbench.chunked.text.model_files import weight_files
 from workbench.chunked.text.recipe import read_recipe
+from workbench.core.extras import how_to_install
 from workbench.core.provenance import hash_of
 
 SENTENCE_TRANSFORMERS, FASTEMBED = "sentence-transformers", "fastembed"
@@ -33,9 +34,9 @@ def embedding_libraries(encoder: Encoder, scratch: Path) -> dict[str, Embed]:
     found = {}
     for name, load in loaders.items():
         is_installed = find_spec(name.replace("-", "_"))
-        loaded = load(encoder) if is_installed else 'not installed (pip install ".[chunked-rivals]")'
+        loaded = load(encoder) if is_installed else f"not installed. {how_to_install('chunked-rivals')}"
         if isinstance(loaded, str):
-            print(f"{name} is left out: {loaded}.")
+            print(f"{name} is left out: {loaded}")
         else:
             found[name] = loaded
     return found
@@ -43,7 +44,7 @@ def embedding_libraries(encoder: Encoder, scratch: Path) -> dict[str, Embed]:
 
 def _sentence_transformers(encoder: Encoder) -> Embed | str:
     if not weight_files(read_recipe(encoder.folder).transformer_folder):
-        return "the model's folder has an ONNX graph and no PyTorch weights"
+        return "the model's folder has an ONNX graph and no PyTorch weights."
     with quiet_transformers():
         library = require("sentence_transformers", "chunked-rivals")
         model = library.SentenceTransformer(
@@ -57,7 +58,7 @@ def _fastembed(encoder: Encoder, scratch: Path) -> Embed | str:
     recipe = read_recipe(encoder.folder)
     normalizes = bool(np.isclose(np.linalg.norm(encoder.encode("a")), 1))
     if recipe.modes not in (("mean",), ("cls",)) or len(recipe.layers) > normalizes or recipe.prompt:
-        return "it has no equivalent of this model's pooling"
+        return "it has no equivalent of this model's pooling."
     tokenizer, facts = tokenizer_and_facts(recipe.transformer_folder)
     tokenizer.save(str(scratch / "tokenizer.json"))
     settings = {"model_max_length": encoder.max_length, "pad_token": tokenizer.id_to_token(facts["pad_id"])}

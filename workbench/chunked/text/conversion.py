@@ -21,6 +21,7 @@ from workbench.chunked.prepared import inspect_model, plain_run
 from workbench.chunked.text.model_files import shipped_onnx, weight_files
 from workbench.core.agreement import relative_error
 from workbench.core.errors import WorkbenchError
+from workbench.core.extras import how_to_install
 from workbench.core.files import sha256_of
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -67,7 +68,7 @@ def files_key(files: Iterable[Path], packages: list[str]) -> dict[str, str]:
     try:
         versions = {name: metadata.version(name) for name in packages}
     except metadata.PackageNotFoundError as error:
-        raise WorkbenchError(f'{error}. From the repository, run: pip install ".[chunked]"') from error
+        raise WorkbenchError(f"{error}. {how_to_install('chunked')}") from error
     try:
         return {**versions, **{path.name: sha256_of(path) for path in files}}
     except OSError as error:

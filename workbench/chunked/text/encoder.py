@@ -75,9 +75,9 @@ class Encoder:
         if isinstance(texts, str):
             return self.encode([texts], prompt=prompt, progress=False)[0]
         blocks = self.stream(texts, prompt=prompt, progress=progress)
-        if not isinstance(texts, Sized):
+        if (count := _known_count(texts)) is None:
             return np.concatenate([np.empty((0, self.dimension), np.float32), *blocks])
-        embeddings, row = np.empty((len(texts), self.dimension), np.float32), 0
+        embeddings, row = np.empty((count, self.dimension), np.float32), 0
         for block in blocks:
             embeddings[row : row + len(block)] = block
             row += len(block)
@@ -91,7 +91,7 @@ class Encoder:
         if not isinstance(prompt, str):
             raise WorkbenchError(f"prompt must be a string, not {prompt!r:.60}.")
         prompt_tokens = self._count_prompt_tokens(prompt)
-        total = len(texts) if isinstance(texts, Sized) and getattr(texts, "ndim", 1) else None
+        total = _known_count(texts)
         options: dict[str, Any] = {"leave": False, "mininterval": 1.0, "delay": 1.0, "ncols": 80}
         done, has_warned = 0, False
         with tqdm(desc="Encoding", total=total, unit="text", disable=not progress, **options) as bar:
@@ -170,6 +170,10 @@ class Encoder:
                 f"For this model max_length must be from {fewest} to {positions}, not {asked}."
             )
         return int(asked)
+
+
+def _known_count(texts: object) -> int | None:
+    return len(texts) if isinstance(texts, Sized) and getattr(texts, "ndim", 1) else None
 
 
 def _checked_text(index: int, text: object) -> str:

@@ -18,6 +18,7 @@ from workbench.chunked.study.models import Model
 from workbench.chunked.study.scales import Grid
 from workbench.chunked.study.strategies import padded_feed
 from workbench.chunked.study.tables.measuring import measure
+from workbench.core.extras import how_to_install
 
 Backend = Callable[[list[Feed]], list[np.ndarray]]
 
@@ -33,7 +34,7 @@ def backends_table(model: Model, corpora: list[Corpus], grid: Grid) -> pd.DataFr
     if find_spec("openvino"):
         backends["OpenVINO streams"] = _on_openvino(encoder.onnx_path, session.cores)
     else:
-        print('OpenVINO is left out: not installed (pip install ".[chunked-rivals]").')
+        print(f"OpenVINO is left out: not installed. {how_to_install('chunked-rivals')}")
     jobs = [(c.name, c.origin, encoder.feeds(c.texts[: max(2, len(c.texts) // 3)])) for c in corpora]
     jobs.append((f"{model.longest} tokens", "generated", model.feeds([model.longest] * session.cores)))
     tables = []

@@ -60,16 +60,12 @@ def receipts_table(ocr: Ocr, pages: list[Page], grid: Grid) -> pd.DataFrame:
 
 def receipts_summary(receipts: pd.DataFrame) -> pd.DataFrame:
     """A row a method: the geometric mean of its speed-ups over RapidOCR, and its share of exact lines."""
-    return pd.DataFrame(
-        {
-            "method": method,
-            "total_ms": group.median_ms.sum(),
-            **named(speedup(receipts, method, RAPIDOCR, "page")),
-            "boxes": group.boxes.sum(),
-            "accuracy_percent": 100 * group.correct.sum() / group.boxes.sum(),
-            "kind": "measured",
-        }
-        for method, group in receipts.groupby("method", sort=False)
+    return _by_method(
+        receipts,
+        lambda rows: {
+            "boxes": rows.boxes.sum(),
+            "accuracy_percent": 100 * rows.correct.sum() / rows.boxes.sum(),
+        },
     )
 
 
@@ -142,6 +138,24 @@ def pages_table(ocr: Ocr, pages: list[Page], grid: Grid) -> pd.DataFrame:
         same = [SequenceMatcher(None, texts[0], text, autojunk=False).ratio() for text in texts]
         tables.append(table.assign(same_text=same))
     return pd.concat(tables, ignore_index=True)
+
+
+def pages_summary(pages: pd.DataFrame) -> pd.DataFrame:
+    """A row a method: the geometric mean of its speed-ups over RapidOCR, and its least `same_text`."""
+    return _by_method(pages, lambda rows: {"pages": len(rows), "same_text": rows.same_text.min()})
+
+
+def _by_method(timings: pd.DataFrame, columns: Callable[[pd.DataFrame], dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "method": method,
+            "total_ms": rows.median_ms.sum(),
+            **named(speedup(timings, method, RAPIDOCR, "page")),
+            **columns(rows),
+            "kind": "measured",
+        }
+        for method, rows in timings.groupby("method", sort=False)
+    )
 
 
 def _recognizers(ocr: Ocr, lines: list[np.ndarray]) -> Methods:
