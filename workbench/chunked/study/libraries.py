@@ -13,7 +13,6 @@ import numpy as np
 from workbench.chunked.cache import cached_folder
 from workbench.chunked.optional import require
 from workbench.chunked.session import Session
-from workbench.chunked.study.strategies import plain_session
 from workbench.chunked.text.conversion import quiet_transformers, tokenizer_and_facts
 from workbench.chunked.text.encoder import Encoder
 from workbench.chunked.text.model_files import weight_files
@@ -76,9 +75,6 @@ def _fastembed(encoder: Encoder, scratch: Path) -> Embed | str:
     model = embedding(
         name, cache_dir=str(scratch), threads=encoder.session.cores, specific_model_path=str(scratch)
     )
-    model.model.model = plain_session(
-        encoder.onnx_path, encoder.session.cores
-    )  # as its own, but for spinning
     return lambda texts, batch: np.stack(list(model.embed(texts, batch_size=batch)))
 
 

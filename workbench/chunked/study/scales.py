@@ -58,16 +58,16 @@ _SIZES: dict[str, dict] = {
     },
     "paper": {
         "sentences": 256,
-        "paragraphs": 24,
+        "paragraphs": 20,
         "mixes": (
             MixGrid(
                 draws={2: (3, 5), 4: (3, 3), 8: (20, 1)},
                 presets=((16, 64, 256), (16, 512), (32, 64, 128, 256)),
                 shorts=(1, 3, 7, 15),
                 equal=((4, 16), (4, 128), (16, 16)),
-                rounds=17,
+                rounds=15,
             ),
-            MixGrid({2: (2, 2)}, ((16, 64, 256),), (3,), ((4, 64),), rounds=6),
+            MixGrid({2: (2, 1)}, ((16, 64, 256),), (3,), ((4, 64),), rounds=6),
         ),
         "receipts": 8,
         "whole_receipts": 2,

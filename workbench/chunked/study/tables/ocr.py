@@ -11,9 +11,9 @@ import pandas as pd
 
 from workbench.chunked.ocr.reader import MODEL_FILES, Ocr
 from workbench.chunked.optional import require
-from workbench.chunked.study.inputs import Page, generated_page
+from workbench.chunked.study.inputs import Page
 from workbench.chunked.study.scales import Grid
-from workbench.chunked.study.strategies import AUTO, FIXED_RIVALS, PROPORTIONAL, fixed_rivals, plain_session
+from workbench.chunked.study.strategies import AUTO, FIXED_RIVALS, PROPORTIONAL, fixed_rivals
 from workbench.chunked.study.tables.measuring import measure, named, speedup
 from workbench.core.progress import progress
 
@@ -37,12 +37,7 @@ def rapid_ocr(cores: int) -> Any:
         "EngineConfig.onnxruntime.enable_cpu_mem_arena": True,
         "EngineConfig.onnxruntime.intra_op_num_threads": cores,
     }
-    engine = rapidocr.RapidOCR(params=settings)
-    engine(generated_page(lines=1).rgb)  # it loads its models on first use
-    loaded = (engine.text_det, engine.text_cls, engine.text_rec)
-    for stage, name in zip(loaded, MODEL_FILES.values(), strict=True):
-        stage.session.session = plain_session(folder / name, cores)  # as its own, but for spinning
-    return engine
+    return rapidocr.RapidOCR(params=settings)
 
 
 def receipts_table(ocr: Ocr, pages: list[Page], grid: Grid) -> pd.DataFrame:
