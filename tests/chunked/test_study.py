@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -17,6 +18,7 @@ from workbench.chunked.costs import CostModel
 from workbench.chunked.study.models import WORDS, generated_bert
 from workbench.chunked.study.simulation import simulated_ms
 from workbench.chunked.study.strategies import batches_of
+from workbench.chunked.study.tables import measuring
 
 RIVALS = {"padded batch", "one at a time", "sorted buckets"}
 SMOKE = study.grid_for("smoke")
@@ -147,6 +149,21 @@ def test_verdicts_follow_the_timings_against_each_rivals_best_setting(monkeypatc
     card = study.scorecard_table(study.grid_for("paper"), text, mixes, memory, receipts, receipts)[:8]
     assert list(card.ours) == pytest.approx([2.1, 1.2, 1.2, 2.5, 1.2, 1.05, 1.8, 2])
     assert list(card.verdict) == ["met", "missed", "missed", "met", "missed", "met", "met", "missed"]
+
+
+def test_the_pause_after_a_spinning_rival_is_billed_to_nobody(monkeypatch):
+    clock = SimpleNamespace(now_s=0.0)
+
+    def spend(seconds):
+        clock.now_s += seconds
+
+    for module in ("workbench.core.timing", measuring.__name__):
+        monkeypatch.setattr(f"{module}.perf_counter", lambda: clock.now_s)
+    monkeypatch.setattr(measuring, "sleep", spend)
+    methods = {"rival": lambda: spend(0.03), "ours": lambda: spend(0.01)}
+    table = measuring.measure(methods, {}, spinning=["rival"], rounds=3)
+    assert clock.now_s == pytest.approx(4 * 0.14)
+    assert [*table.median_ms, *table.speedup] == pytest.approx([30, 10, 1, 3])
 
 
 def test_sorted_buckets_keep_unlike_lengths_apart():

@@ -17,6 +17,7 @@ from workbench.chunked.parts import Part
 _WORK_PER_FIXED_COST = 32
 _MOST_PARTS_PER_BATCH = 256
 _MOST_VALUES_PER_BATCH = 2**22
+_STRAGGLING = 0.05  # steps side by side end with the slowest, which runs about this much over their mean
 _EVENNESS = 1e-4  # breaks ties between groupings in favour of even batches
 
 
@@ -64,7 +65,11 @@ def auto_plan(families: Sequence[Sequence[Part]], costs: CostModel, cores: int) 
             jobs = sorted(((ladder[r], times_ms[i][r], i) for i, r in enumerate(rungs)), reverse=True)
             if sum(threads * time_ms for threads, time_ms, _ in jobs) >= best_ms * cores:
                 continue
-            end_ms = max(end for _, end in _list_schedule([job[:2] for job in jobs], cores))
+            spans = _list_schedule([job[:2] for job in jobs], cores)
+            end_ms = max(
+                end + _STRAGGLING * time_ms * (threads < cores)
+                for (threads, time_ms, _), (_, end) in zip(jobs, spans, strict=True)
+            )
             if end_ms < best_ms:
                 best_ms, best = end_ms, [Step(batches[i], threads) for threads, _, i in jobs]
     return best

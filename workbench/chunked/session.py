@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from statistics import mean
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -197,7 +198,7 @@ class Session:
             self._budget.give_back(cores)
 
     def _time_ms(self, batch: Batch, threads: int, outputs: Outputs) -> float:
-        """The slowest of copies of a run on all the cores, since cores share caches and memory."""
+        """A run's time with copies of it on the other cores, since cores share caches and memory."""
         times_ms = []
 
         def run_step(step: Step) -> None:
@@ -208,4 +209,4 @@ class Session:
 
         copies = self.cores if threads == 1 else min(self.cores // threads, _MOST_WIDE_COPIES)
         dispatch([Step(batch, threads)] * copies, run_step, self._budget, self._helpers)
-        return max(times_ms)
+        return mean(times_ms)

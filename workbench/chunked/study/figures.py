@@ -46,7 +46,7 @@ def timeline_figure(traces: dict[str, pd.DataFrame], lengths: list[int], cores: 
                 axes.text(step.start_ms + span_ms / 2, place["y"], label, ha="center", va="center", size=7)
         axes.set(ylim=(cores - 0.5, -0.5), yticks=range(0, cores, max(1, cores // 8)), ylabel="core")
         axes.set_title(f"{name}: {trace.end_ms.max():.0f} ms", loc="left")
-    panels[-1].set_xlabel("time (ms); measured, the best of three")
+    panels[-1].set(xlim=(0, None), xlabel="time (ms); measured, the best of three")
     shares = [Patch(color=SKY, label="real tokens"), Patch(color="#DDDDDD", label="padding's share")]
     panels[-1].legend(handles=shares, loc="lower right")
     return figure
@@ -98,7 +98,7 @@ def gain_figure(gain: pd.DataFrame) -> Figure:
     split.axvline(1, color=GREY, linewidth=1)
     split.set_xscale("log", base=2)
     split.xaxis.set_major_formatter("{x:g}")
-    split.use_sticky_edges = False
+    split.set_xlim(left=min(0.5, 0.9 * gain.padding_removed.min()))
     several = gain.model.nunique() > 1
     split.set_yticks(places, gain.model + ": " + gain.mix if several else gain.mix)
     split.set_xlabel("speed-up over the padded batch (measured)")

@@ -46,9 +46,9 @@ _SIZES: dict[str, dict] = {
         "rounds_per_sample": 1,
     },
     "quick": {
-        "sentences": 48,
-        "paragraphs": 5,
-        "mixes": (MixGrid({8: (3, 1)}, ((16, 64, 256),), (7,), ((4, 64), (16, 16)), rounds=6),),
+        "sentences": 32,
+        "paragraphs": 4,
+        "mixes": (MixGrid({8: (2, 1)}, ((16, 64, 256),), (7,), ((4, 64), (16, 16)), rounds=6),),
         "receipts": 2,
         "whole_receipts": 1,
         "lines_per_receipt": 12,

@@ -27,6 +27,7 @@ def plain_session(graph: Path, threads: int) -> Any:
     ort = require("onnxruntime")
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
+    options.enable_mem_pattern = False  # it would allocate afresh in the second run of every shape
     # Its pool would otherwise go on spinning into the time of whichever method runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return ort.InferenceSession(str(graph), options, ["CPUExecutionProvider"])

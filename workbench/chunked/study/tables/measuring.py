@@ -1,7 +1,10 @@
 """What the tables share: a call of `compare`, and ratios with intervals."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from statistics import median
+from time import perf_counter, sleep
 from typing import Any
 
 import numpy as np
@@ -12,12 +15,39 @@ from workbench.core.timing import SAMPLES_COLUMN, compare, paired_speedup
 
 Ratio = tuple[float, float, float]  # the estimate and its 95% interval
 
+_SPINNING_S = 0.1  # by default an ONNX Runtime pool spins for about half of this
 _KEPT = ["method", "median_ms", "speedup", "low", "high", "rounds", "error", "kind", SAMPLES_COLUMN]
 
 
-def measure(methods: Mapping[str, Callable[[], Any]], labels: dict[str, Any], **options: Any) -> pd.DataFrame:
-    """`compare`, with columns in front that say what was measured."""
-    table = compare(methods, warmup=0, **options).rename(columns={"name": "method"})[_KEPT]
+def measure(
+    methods: Mapping[str, Callable[[], Any]],
+    labels: dict[str, Any],
+    spinning: Collection[str] = (),
+    **options: Any,
+) -> pd.DataFrame:
+    """`compare`, with speed-ups over the first method, and columns in front that say what was measured.
+
+    The methods named in `spinning` leave threads busy-waiting when they return, which would be billed to
+    whichever runs next. So each is followed by a pause, and the pause is taken out of its time.
+    """
+    pauses_ms: dict[str, list[float]] = {name: [] for name in spinning}
+
+    def then_pause(name: str) -> Any:
+        output = methods[name]()
+        start_s = perf_counter()
+        sleep(_SPINNING_S)
+        pauses_ms[name].append(1e3 * (perf_counter() - start_s))
+        return output
+
+    timed = {name: partial(then_pause, name) if name in spinning else methods[name] for name in methods}
+    table = compare(timed, warmup=0, **options).rename(columns={"name": "method"})[_KEPT]
+    samples_ms = dict(zip(table.method, table[SAMPLES_COLUMN], strict=True))
+    for name, (_untimed, *pauses) in pauses_ms.items():
+        samples_ms[name] = [time_ms - pause for time_ms, pause in zip(samples_ms[name], pauses, strict=True)]
+    table[SAMPLES_COLUMN] = list(samples_ms.values())
+    table["median_ms"] = list(map(median, samples_ms.values()))
+    first, *others = samples_ms.values()
+    table[["speedup", "low", "high"]] = [(1.0, 1.0, 1.0), *(paired_speedup(first, each) for each in others)]
     for position, (name, value) in enumerate(labels.items()):
         table.insert(position, name, value)
     return table

@@ -63,9 +63,7 @@ def _timed_mix(model: Model, mix: Mix, labels: dict[str, Any], seed: int) -> pd.
     timed = measure(distinct, labels, baseline=AUTO, rounds=mix.rounds, patience_s=_PATIENCE_S, seed=seed)
     sources = [name if name in distinct else twin for name in methods]
     table = timed.set_index("method", drop=False).loc[sources].reset_index(drop=True)
-    table = table.assign(method=list(methods), same_as=[twin if name == BUCKETS else "" for name in methods])
-    table[["speedup", "low", "high"]] = [speedup(table, name, PADDED) for name in methods]
-    return table
+    return table.assign(method=list(methods), same_as=[twin if name == BUCKETS else "" for name in methods])
 
 
 def mixes_of(grid: MixGrid, longest: int, seed: int) -> Iterator[Mix]:

@@ -102,8 +102,11 @@ def stages_table(ocr: Ocr, pages: list[Page], grid: Grid) -> pd.DataFrame:
     stages["orientation"][f"{AUTO}, 1 core"] = partial(one_core.orient, lines)
     stages["recognition"][f"{AUTO}, 1 core"] = partial(one_core.recognize, lines)
     labels = {"page": page.name, "input": page.origin, "boxes": len(lines)}
+    rounds = dict.fromkeys(stages, grid.rounds_per_sample) | {
+        "orientation": 2 * grid.rounds - 1
+    }  # it is brief
     tables = [
-        _measured(stages[stage], {"stage": stage, **labels}, grid.rounds_per_sample, grid.seed)[0]
+        _measured(stages[stage], {"stage": stage, **labels}, rounds[stage], grid.seed)[0]
         for stage in progress(stages, "Stages")
     ]
     return pd.concat(tables, ignore_index=True)
@@ -177,8 +180,9 @@ def _measured(
     def keeping(name: str) -> None:
         outputs[name] = methods[name]()
 
+    methods[RAPIDOCR]()  # a further warm-up: its sessions plan their memory in a shape's second run
     timed = {name: partial(keeping, name) for name in methods}
-    table = measure(timed, labels, rounds=rounds, check=False, seed=seed)
+    table = measure(timed, labels, [RAPIDOCR], rounds=rounds, check=False, seed=seed)
     return table.drop(columns="error"), outputs
 
 

@@ -47,7 +47,7 @@ def scaling_table(model: Model, grid: Grid) -> pd.DataFrame:
                 {"mix": mix, "lengths": " ".join(map(str, lengths)), "method": method, "cores": cores}
             )
 
-    timed = measure(methods, {}, rounds=grid.rounds, check=False, seed=grid.seed)
+    timed = measure(methods, {}, rounds=grid.rounds, check=False, min_sample_s=0.04, seed=grid.seed)
     rows_out = [
         {
             "model": model.name,

@@ -79,7 +79,8 @@ def _one_corpus(model: Model, corpus: Corpus, libraries: dict[str, Embed], grid:
         return not errors[-1] > _TOLERANCE
 
     labels = {"data": corpus.name, "input": corpus.origin, "model": model.name, "tokens": sum(lengths)}
-    table = measure(methods, labels, rounds=grid.rounds, check=agrees, seed=grid.seed)
+    spinning = [name for name in methods if name.startswith(tuple(DEFAULT_BATCH))]
+    table = measure(methods, labels, spinning, rounds=grid.rounds, check=agrees, seed=grid.seed)
     return table.assign(
         error=errors,
         gflop_per_s=1e3 * np.where(table.method == DENSE, dense_gflop, gflop) / table.median_ms,
