@@ -1,6 +1,7 @@
 """`Ocr`: find the lines of text, turn them upright and read them, with the last two stages run by `prun`."""
 
 import math
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,7 @@ class Ocr:
         self.min_score = min_score
         folder = Path(require("rapidocr").__file__).parent / "models"
         self.sessions = {stage: Session(folder / name, cores) for stage, name in MODEL_FILES.items()}
+        self._turn = threading.Lock()  # each session counts on all the cores, so callers take turns
         listed = self.sessions["recognition"].get_modelmeta().custom_metadata_map["character"]
         self._characters = ["", *listed.splitlines(), " "]  # the first is CTC's blank
 
@@ -86,7 +88,8 @@ class Ocr:
         changes = {"preprocess": {"ratio_h": y_scale, "ratio_w": x_scale}}
         page, changes = geometry.apply_vertical_padding(page, changes, _WIDEST_ASPECT, _SIDE_RANGE_PX[0])
         feed = {"x": _planes(detection.DetPreProcess(_DETECTION_SIDE_PX, "min").resize(page))}
-        (text_map,) = self.sessions["detection"].run(None, feed)
+        with self._turn:
+            (text_map,) = self.sessions["detection"].run(None, feed)
         boxes, _ = detection.DBPostProcess(**_DETECTION_SETTINGS)(text_map, page.shape[:2])
         if not len(boxes):
             return np.empty((0, 4, 2), np.float32), []
@@ -97,7 +100,9 @@ class Ocr:
     def orient(self, lines: Iterable[Any], policy: str = "auto") -> list[np.ndarray]:
         """The second stage: the pictures as RGB arrays, with those that were upside down turned."""
         pictures = _loaded(lines)
-        results = self.sessions["orientation"].prun(None, _feeds(pictures, "orientation"), policy)
+        feeds = _feeds(pictures, "orientation")
+        with self._turn:
+            results = self.sessions["orientation"].prun(None, feeds, policy)
         return [
             line[::-1, ::-1, ::-1] if chances[0, 1] > _UPSIDE_DOWN_ABOVE else line[..., ::-1]
             for line, (chances,) in zip(pictures, results, strict=True)
@@ -105,7 +110,9 @@ class Ocr:
 
     def recognize(self, lines: Iterable[Any], policy: str = "auto") -> list[tuple[str, float]]:
         """The third stage: the text and score of each picture of one line."""
-        return self.sessions["recognition"].prun(None, self.feeds(lines), policy, then=self.decode)
+        feeds = self.feeds(lines)
+        with self._turn:
+            return self.sessions["recognition"].prun(None, feeds, policy, then=self.decode)
 
     def feeds(self, lines: Iterable[Any], stage: str = "recognition") -> list[dict[str, np.ndarray]]:
         """Pictures of lines as feeds for the "orientation" or the "recognition" session."""
