@@ -30,7 +30,7 @@ class Grid:
     lines_per_receipt: int | None
     box_counts: tuple[int, ...]
     rounds: int
-    rounds_per_sample: int  # for one page: the interval comes from the many of them
+    rounds_per_sample: int  # for one receipt: the interval comes from the many of them
 
 
 _SIZES: dict[str, dict] = {
@@ -57,22 +57,22 @@ _SIZES: dict[str, dict] = {
         "rounds_per_sample": 1,
     },
     "paper": {
-        "sentences": 256,
-        "paragraphs": 20,
+        "sentences": 160,
+        "paragraphs": 16,
         "mixes": (
             MixGrid(
-                draws={2: (3, 5), 4: (3, 3), 8: (20, 1)},
-                presets=((16, 64, 256), (16, 512), (32, 64, 128, 256)),
-                shorts=(1, 3, 7, 15),
+                draws={2: (3, 3), 4: (3, 2), 8: (20, 1)},
+                presets=((16, 64, 256), (16, 512)),
+                shorts=(1, 7, 15),
                 equal=((4, 16), (4, 128), (16, 16)),
-                rounds=15,
+                rounds=11,
             ),
-            MixGrid({2: (2, 1)}, ((16, 64, 256),), (3,), ((4, 64),), rounds=6),
+            MixGrid({}, ((16, 64, 256),), (3,), ((4, 64),), rounds=6),
         ),
         "receipts": 8,
         "whole_receipts": 2,
         "lines_per_receipt": None,
-        "box_counts": (2, 4, 8, 16),
+        "box_counts": (2, 5, 12),
         "rounds": 6,
         "rounds_per_sample": 2,
     },

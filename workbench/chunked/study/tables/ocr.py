@@ -130,7 +130,7 @@ def pages_table(ocr: Ocr, pages: list[Page], grid: Grid) -> pd.DataFrame:
             AUTO: partial(lambda rgb: [box.text for box in ocr.read(rgb)], page.rgb),
         }
         labels = {"page": page.name, "input": page.origin}
-        table, readings = _measured(methods, labels, grid.rounds_per_sample, grid.seed)
+        table, readings = _measured(methods, labels, 1, grid.seed)
         texts = ["\n".join(readings[method]) for method in table.method]
         table.insert(2, "boxes", [len(readings[method]) for method in table.method])
         same = [SequenceMatcher(None, texts[0], text, autojunk=False).ratio() for text in texts]

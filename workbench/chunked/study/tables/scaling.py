@@ -17,8 +17,12 @@ from workbench.chunked.study.tables.measuring import measure, named, speedup
 
 SINGLE_RUN = "single run"
 _SHAPES = ((1, 16), (8, 16), (1, 48), (1, 128), (1, 384))  # (rows, length)
-_MIXES = {"16-64-256": (16, 64, 256), "256 + 7x16": (256, *[16] * 7)}
-_SIMULATED_MIXES = {**_MIXES, "8 uneven": (480, 400, 290, 230, 170, 120, 60, 30)}
+_MIXES = {"16-64-256": (16, 64, 256), "64 + 7x16": (64, *[16] * 7)}
+_SIMULATED_MIXES = {
+    "16-64-256": (16, 64, 256),
+    "256 + 7x16": (256, *[16] * 7),
+    "8 uneven": (480, 400, 290, 230, 170, 120, 60, 30),
+}
 _SIMULATED_CORES = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -26,7 +30,6 @@ def scaling_table(model: Model, grid: Grid) -> pd.DataFrame:
     """Single runs and whole mixes on 1, 2, 4... cores, in the same rounds. Speed-ups are over one core."""
     ours = model.encoder.session
     pad = dict.fromkeys(model.feeds([1])[0], 0)
-    mixes = dict(list(_MIXES.items())[: None if grid.scale == "paper" else 1])
     methods: dict[str, Callable[[], Any]] = {}
     facts = []
     for cores in thread_ladder(ours.cores):
@@ -36,7 +39,7 @@ def scaling_table(model: Model, grid: Grid) -> pd.DataFrame:
             lengths = [min(length, model.longest)] * rows
             run = partial(session.run, None, padded_feed(model.feeds(lengths)))
             jobs.append((f"{rows}x{length}", lengths, SINGLE_RUN, run))
-        for mix, wanted in mixes.items():
+        for mix, wanted in _MIXES.items():
             lengths = [min(length, model.longest) for length in wanted]
             jobs += [
                 (mix, lengths, *pair) for pair in sequence_methods(session, model.feeds(lengths)).items()
