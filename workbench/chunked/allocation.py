@@ -54,7 +54,7 @@ def _exact_sizes(sizes: Iterable[float]) -> list[Fraction]:
     """As fractions, so that rounding never breaks a tie."""
     if not isinstance(sizes, Iterable):
         raise WorkbenchError(f"sizes must be a list of numbers, not {sizes!r}.")
-    exact = []
+    exact: list[Fraction] = []
     for index, size in enumerate(sizes):
         if not isinstance(size, Real) or not 0 <= float(size) < math.inf:
             raise WorkbenchError(f"Part {index} has size {size!r}; a size is a finite number, 0 or more.")

@@ -29,7 +29,10 @@ Embed = Callable[[list[str], int], np.ndarray]  # from texts and a batch size
 
 def embedding_libraries(encoder: Encoder, scratch: Path) -> dict[str, Embed]:
     """Those that are installed and can run this model. The others are named, with the reason."""
-    loaders = {SENTENCE_TRANSFORMERS: _sentence_transformers, FASTEMBED: partial(_fastembed, scratch=scratch)}
+    loaders: dict[str, Callable[[Encoder], Embed | str]] = {
+        SENTENCE_TRANSFORMERS: _sentence_transformers,
+        FASTEMBED: partial(_fastembed, scratch=scratch),
+    }
     found = {}
     for name, load in loaders.items():
         is_installed = find_spec(name.replace("-", "_"))

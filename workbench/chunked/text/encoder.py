@@ -173,7 +173,7 @@ class Encoder:
 
 
 def _known_count(texts: object) -> int | None:
-    return len(texts) if isinstance(texts, Sized) and getattr(texts, "ndim", 1) else None
+    return len(texts) if isinstance(texts, Sized) and getattr(texts, "ndim", 1) != 0 else None
 
 
 def _checked_text(index: int, text: object) -> str:

@@ -34,7 +34,7 @@ def scaling_table(model: Model, grid: Grid) -> pd.DataFrame:
     facts = []
     for cores in thread_ladder(ours.cores):
         session = ours if cores == ours.cores else Session(ours.onnx_path, cores, pad=pad)
-        jobs = []
+        jobs: list[tuple[str, list[int], str, Callable[[], Any]]] = []
         for rows, length in _SHAPES:
             lengths = [min(length, model.longest)] * rows
             run = partial(session.run, None, padded_feed(model.feeds(lengths)))
