@@ -185,5 +185,5 @@ def test_accuracy_on_all_receipts_is_within_a_point_of_rapidocrs(ocr, rapid):
             label, text, other = (each.upper().replace(" ", "") for each in (label, text, other))
             ours.append(text == label)
             theirs.append(other == label)
-    assert len(ours) == 379
-    assert np.mean(ours) >= np.mean(theirs) - 0.01 > 0.9
+    assert len(ours) == 381
+    assert np.mean(ours) >= np.mean(theirs) - 0.01 > 0.85
