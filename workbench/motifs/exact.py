@@ -1,0 +1,145 @@
+"""Exact counts: by backtracking over every edge (Mackey et al. 2018), or over a tree with derived counts."""
+
+import math
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.core.errors import unknown_name
+from workbench.motifs.crew import Crew
+from workbench.motifs.durations import Delta
+from workbench.motifs.graph import TemporalGraph
+from workbench.motifs.kernels.derive import Partial
+from workbench.motifs.kernels.lists import TIE_HI
+from workbench.motifs.kernels.search import Search, advance
+from workbench.motifs.patterns import Motif, MotifLike
+from workbench.motifs.problem import Problem, pose
+
+METHODS = ("trees", "backtracking")
+_PAUSE_STEPS = 200_000
+_UNWEIGHTED = np.empty(0, np.uint64)
+
+
+class Stretch(NamedTuple):
+    """What a search did between two pauses."""
+
+    matches: int
+    weighted: float
+    steps: int
+    first_edges: int
+
+
+def count(
+    graph: TemporalGraph,
+    motif: MotifLike,
+    delta: Delta,
+    *,
+    ties: str = "input",
+    method: str = "trees",
+    threads: int | None = None,
+    progress: bool = True,
+) -> int:
+    """The exact number of matches, however large. Ctrl-C stops it.
+
+    Args:
+        motif: its edges in time order, as "01 12 20".
+        delta: the longest time from a match's first edge to its last, inclusive.
+        ties: "input" orders equal times as the rows came; with "strict" a match's times must increase.
+        method: "trees" lists spanning trees and derives the rest; "backtracking" lists every edge.
+        threads: by default, one a core.
+        progress: whether a count of over a second shows a bar.
+    """
+    problem = pose(graph, motif, delta, ties)
+    with Crew(threads, title="counting" if progress else "") as crew:
+        matches = count_exactly(problem, crew, method)
+    assert matches is not None
+    return matches
+
+
+def count_exactly(
+    problem: Problem,
+    crew: Crew,
+    method: str = "trees",
+    first_edges: range | None = None,
+    most_steps: float = math.inf,
+) -> int | None:
+    """The matches that start at `first_edges`; None if time ran out, or it takes over `most_steps`."""
+    if method not in METHODS:
+        raise unknown_name("exact method", method, METHODS)
+    motif = problem.motif
+    levels = plan_levels(motif, spanning_edges(motif) if method == "trees" else set(range(len(motif.edges))))
+    firsts = range(problem.edges) if first_edges is None else first_edges
+    problem.reach  # noqa: B018 - built once, before the threads ask for it
+    block, lock, steps = max(1, len(firsts) // (32 * crew.threads)), threading.Lock(), 0
+    crew.share_done = 0.0
+
+    def count_block(start: int) -> int | None:
+        nonlocal steps
+        matches, search = 0, stretches(problem, levels, firsts[start : start + block])
+        while steps <= most_steps and not crew.must_stop():
+            if (stretch := next(search, None)) is None:
+                return matches
+            matches += stretch.matches
+            with lock:
+                steps += stretch.steps
+                crew.share_done += stretch.first_edges / len(firsts)
+        return None
+
+    counts = crew.map(count_block, range(0, len(firsts), block))
+    return None if None in counts else sum(filter(None, counts))
+
+
+def spanning_edges(motif: Motif, given: tuple[int, ...] = (0,)) -> set[int]:
+    """The `given` edges, and the earliest others that join every vertex to them."""
+    chosen = set(given)
+    while len(reached := motif.roles_of(motif.connected_order(chosen))) < motif.vertices:
+        chosen.add(next(j for j, ends in enumerate(motif.edges) if len(reached.intersection(ends)) == 1))
+    return chosen
+
+
+def plan_levels(motif: Motif, listed: set[int]) -> np.ndarray:
+    """The table that `Search` describes, for a search that lists these edges and derives the others."""
+    order = motif.connected_order(listed)
+    derived, levels = [ends for j, ends in enumerate(motif.edges) if j not in listed], []
+    for depth, j in enumerate(order):
+        placed, known = order[:depth], motif.roles_of(order[: depth + 1])
+        new = [end for end in (0, 1) if depth and motif.edges[j][end] not in motif.roles_of(placed)]
+        previous = max((other for other in placed if other < j), default=-1)
+        following = min((other for other in placed if other > j), default=-1)
+        levels.append([j, previous, following, *(new or [-1]), any(map(known.issuperset, derived))])
+    return np.array(levels, np.int64)
+
+
+def stretches(
+    problem: Problem,
+    levels: np.ndarray,
+    firsts: range,
+    end: int | None = None,
+    weighing: tuple[np.ndarray, np.ndarray] = (_UNWEIGHTED, _UNWEIGHTED),
+) -> Iterator[Stretch]:
+    """Search from each of `firsts`, pausing every few milliseconds."""
+    partial, cursors = problem.new_partial(), np.zeros((len(levels), 2), np.int64)
+    cursors[0] = firsts.start, firsts.stop
+    search, depth = Search(levels, cursors, firsts.step, problem.edges if end is None else end, *weighing), 0
+    while depth >= 0:
+        position = int(cursors[0, 0])
+        depth, matches, weighted, is_huge = advance(
+            problem.index, problem.reach, partial, search, depth, _PAUSE_STEPS
+        )
+        steps = int(partial.steps[0])
+        if is_huge:
+            matches, steps = matches + _derive_without_limit(problem, partial), steps + _PAUSE_STEPS // 4
+        yield Stretch(matches, weighted, steps, (int(cursors[0, 0]) - position) // firsts.step)
+
+
+def _derive_without_limit(problem: Problem, partial: Partial) -> int:
+    """DeriveCnt in Python's integers: the increasing chains through each motif edge's candidates."""
+    previous, chains = partial.edge_at[:1], np.ones(1, object)
+    for edge, (start, stop) in zip(partial.edge_at[1:], partial.cuts[1:], strict=True):
+        current = problem.index.slots[start:stop] if edge < 0 else np.array([edge])
+        followable_from = problem.reach[previous, TIE_HI] if problem.strict else previous + 1
+        running = np.concatenate([np.zeros(1, object), chains.cumsum()])
+        previous, chains = current, running[np.searchsorted(followable_from, current, "right")]
+    return chains.sum()

@@ -1,0 +1,82 @@
+"""What every counter starts from: a graph, a motif, a window and a rule for ties."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from workbench.core.errors import WorkbenchError, unknown_name
+from workbench.motifs.durations import Delta
+from workbench.motifs.graph import TemporalGraph
+from workbench.motifs.kernels.derive import Partial
+from workbench.motifs.kernels.indexing import fill_reach
+from workbench.motifs.kernels.lists import LO, TIE_LO, Index
+from workbench.motifs.kernels.weights import Windows
+from workbench.motifs.patterns import Motif, MotifLike, parse_motif
+
+TIE_RULES = ("input", "strict")
+NO_WINDOWS = Windows(np.empty(0, np.int32), np.empty((0, 2, 2), np.int32))
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    graph: TemporalGraph
+    motif: Motif
+    delta_ticks: int  # at most the graph's span
+    strict: bool
+
+    @property
+    def index(self) -> Index:
+        return self.graph._index
+
+    @property
+    def edges(self) -> int:
+        return self.graph.num_edges
+
+    def elapsed_ticks(self) -> np.ndarray:
+        """Each edge's time since the first edge, unsigned."""
+        ticks = self.graph._ticks.view(np.uint64)
+        return ticks - ticks[:1]
+
+    def reach_within(self, delta_ticks: int, strict: bool) -> np.ndarray:
+        reach, ticks = np.empty((self.edges, 4 if strict else 2), np.int32), self.graph._ticks.view(np.uint64)
+        fill_reach(ticks, np.uint64(delta_ticks), reach, LO)
+        if strict:
+            fill_reach(ticks, np.uint64(0), reach, TIE_LO)
+        return reach
+
+    @cached_property
+    def reach(self) -> np.ndarray:
+        return self.reach_within(self.delta_ticks, self.strict)
+
+    @cached_property
+    def windows(self) -> Windows:
+        cell = self.elapsed_ticks() // np.uint64(max(self.delta_ticks, 1))
+        opens = np.r_[True, cell[1:] != cell[:-1]]
+        used, firsts = cell[opens], np.r_[np.flatnonzero(opens), self.edges]
+        fences = np.empty((len(used), 2, 2), np.int32)
+        for layer in (0, 1):
+            window = used // 2 + used % 2 * layer
+            for column, side in enumerate(("left", "right")):
+                fences[:, layer, column] = firsts[window.searchsorted(window, side)]
+        return Windows(opens.cumsum(dtype=np.int32) - 1, fences)
+
+    def new_partial(self) -> Partial:
+        length = len(self.motif.edges)
+        return Partial(
+            motif=np.array(self.motif.edges, np.int64),
+            edge_at=np.full(length, -1, np.int64),
+            vertex_at=np.full(self.motif.vertices, -1, np.int64),
+            cuts=np.zeros((length, 2), np.int64),
+            ways=np.empty((2, self.graph._longest_pair)),
+            steps=np.zeros(1, np.int64),
+        )
+
+
+def pose(graph: TemporalGraph, motif: MotifLike, delta: Delta, ties: str = "input") -> Problem:
+    if not isinstance(graph, TemporalGraph):
+        raise WorkbenchError(f"graph must come from motifs.load_graph, and is a {type(graph).__name__}.")
+    if ties not in TIE_RULES:
+        raise unknown_name("rule for ties", ties, TIE_RULES)
+    span = int(graph._ticks[-1]) - int(graph._ticks[0]) if graph.num_edges else 0
+    return Problem(graph, parse_motif(motif), min(graph._clock.ticks(delta), span), ties == "strict")

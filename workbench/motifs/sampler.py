@@ -1,0 +1,178 @@
+"""The tree sampler: weights from the leaves up, then batches of draws. TEACUPS is its simplest setting."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from scipy.special import comb
+
+from workbench.motifs.crew import Crew
+from workbench.motifs.intervals import Moments
+from workbench.motifs.kernels.draw import Weights, draw_batch
+from workbench.motifs.kernels.lists import PAIR
+from workbench.motifs.kernels.weights import Windows, add_range_sums, fill_prefix
+from workbench.motifs.patterns import Motif
+from workbench.motifs.problem import NO_WINDOWS, Problem
+from workbench.motifs.trees import Tree
+
+_TOTAL_WEIGHT = 2.0**50  # what integer weights sum to, about
+_BATCH_STEPS = 400_000
+_BATCH_SIZES = (16, 16_384)
+_PROBE_SAMPLES = 64
+_SWEEP_EDGES = (20_000, 2_000_000)  # in one task
+_UNIFORM, _IN_ORDER = np.empty(0, np.int64), np.empty(0, np.int32)
+
+
+@dataclass(frozen=True)
+class Design:
+    """What a draw enforces, besides order and delta between a parent and its child.
+
+    Attributes:
+        distinct: a child's far end is kept off its parent's other end.
+        twins: leaves that hang alike are drawn as a sorted set.
+        windows: a tree stays within a sliding window of two deltas; None for trees that can drift further.
+        tilt: a tree edge also weighs the ways to pick the motif's other edges on its two vertices, to this
+            power. This is our addition to TIMEST.
+    """
+
+    distinct: bool = False
+    twins: bool = False
+    windows: bool | None = False
+    tilt: float = 0.0
+
+
+class TreeSampler:
+    def __init__(self, problem: Problem, tree: Tree, design: Design, crew: Crew) -> None:
+        self.problem, self.tree, self.design = problem, tree, design
+        is_windowed = tree.drift > 2 if design.windows is None else design.windows
+        self._windows = problem.windows if is_windowed else NO_WINDOWS
+        builder = _WeightBuilder(problem, tree, design, self._windows, crew)
+        self._weights, self.total_weight = builder.build()
+        self.setup_steps = builder.steps
+        self.batch_size = _BATCH_SIZES[0]
+        if self.total_weight:
+            steps_each = self.draw(np.uint64(0), _PROBE_SAMPLES).steps / _PROBE_SAMPLES
+            self.batch_size = int(np.clip(_BATCH_STEPS / steps_each, *_BATCH_SIZES))
+
+    def draw(self, key: np.uint64, size: int) -> Moments:
+        """A batch that depends on `key` alone. The total weight must not be zero."""
+        problem, match, values = self.problem, self.problem.new_partial(), np.empty(size)
+        draw_batch(problem.index, problem.reach, self._windows, self._weights, match, key, values)
+        return Moments.of(values, int(match.steps[0]))
+
+    def draw_one(self, key: np.uint64) -> np.ndarray | None:
+        """The positions of one tree, by motif edge with -1 for the others; None if no match holds it."""
+        problem, match, value = self.problem, self.problem.new_partial(), np.empty(1)
+        draw_batch(problem.index, problem.reach, self._windows, self._weights, match, key, value)
+        return match.edge_at if value[0] else None
+
+
+def _companions(motif: Motif, edge: int) -> Counter[tuple[bool, bool]]:
+    """The motif's other edges on the same two vertices, by whether they are reversed and later."""
+    ends = motif.edges[edge]
+    return Counter(
+        (other != ends, j > edge)
+        for j, other in enumerate(motif.edges)
+        if j != edge and set(other) == set(ends)
+    )
+
+
+class _WeightBuilder:
+    """w[s, e] = tilt[s, e] * product over children c of (sum of w[c, f] over the f that can follow e)."""
+
+    def __init__(self, problem: Problem, tree: Tree, design: Design, windows: Windows, crew: Crew) -> None:
+        self.problem, self.tree, self.design, self.windows, self.crew = problem, tree, design, windows, crew
+        self.layers = 2 if len(windows.cell_of) else 1
+        self.tilts = {j: _companions(problem.motif, j) if design.tilt else Counter() for j in tree.edges}
+        weighted = [child for child in tree.links if tree.children(child) or self.tilts[child]]
+        self.row_of = {child: 2 * self.layers * i for i, child in enumerate(weighted)}
+        self.prefix = np.empty((2 * self.layers * len(weighted), problem.edges + 1), np.int64)
+        self.unit = dict.fromkeys(tree.links, 1.0)  # the true weight of one integer, in the current layer
+        self.steps = 0
+
+    def build(self) -> tuple[Weights, float]:
+        """What the kernel draws from, and W, the sum of the root's weights."""
+        edges = self.problem.edges
+        weights = np.empty((self.layers, edges))
+        for layer, own in enumerate(weights):
+            for child in reversed(self.row_of):
+                self._weigh(child, layer, own)
+                self._store(child, layer, own)
+            self._weigh(self.tree.root, layer, own)
+        total, roots = float(weights.sum()), np.empty(weights.size + 1, np.int64)
+        fill_prefix(weights.ravel(), _TOTAL_WEIGHT / (total or 1), _IN_ORDER, roots)
+        nodes = self._nodes()
+        orders = math.prod(twins + 1 for *_, twins in nodes)
+        return Weights(np.array(nodes, np.int64), roots, self.prefix, self.design.distinct), total / orders
+
+    def _nodes(self) -> list[list[int]]:
+        nodes, last_uniform = [[self.tree.root, -1, 0, 0, -1, 0]], None
+        for child, link in self.tree.links.items():
+            uniform = None if child in self.row_of else link
+            twins = nodes[-1][-1] + 1 if self.design.twins and uniform and uniform == last_uniform else 0
+            nodes.append(
+                [child, link.parent, link.parent_end, link.own_end, self.row_of.get(child, -1), twins]
+            )
+            last_uniform = uniform
+        return nodes
+
+    def _weigh(self, edge: int, layer: int, weights: np.ndarray) -> None:
+        weights[:], sums = 1, np.empty(self.problem.edges, np.int64)
+        for (reverse, later), copies in self.tilts[edge].items():
+            sums[:] = 0
+            # Not within the window, since derived edges may lie outside it.
+            self._sweep(sums, NO_WINDOWS, 0, later, PAIR, PAIR, reverse, _UNIFORM, 1)
+            weights *= (comb(np.arange(sums.max() + 1), copies) ** self.design.tilt)[sums]
+        for child in self.tree.children(edge):
+            _, parent_end, own_end, later = self.tree.links[child]
+            along_family, along_pairs = self._prefixes(child, layer)
+            sums[:] = 0
+            sweep = partial(self._sweep, sums, self.windows, layer, later)
+            sweep(parent_end, own_end, False, along_family, 1)
+            if self.design.distinct:
+                sweep(PAIR, PAIR, parent_end != own_end, along_pairs, -1)
+            weights *= sums
+            weights *= self.unit[child]
+
+    def _prefixes(self, child: int, layer: int) -> tuple[np.ndarray, np.ndarray]:
+        if child not in self.row_of:
+            return _UNIFORM, _UNIFORM
+        row = self.row_of[child] + 2 * layer
+        return self.prefix[row], self.prefix[row + 1]
+
+    def _store(self, child: int, layer: int, weights: np.ndarray) -> None:
+        scale, edges = _TOTAL_WEIGHT / (weights.sum() or 1), self.problem.edges
+        self.unit[child] = 1 / scale
+        families = [self.tree.links[child].own_end, *([PAIR] if self.design.distinct else [])]
+        orders = [self.problem.index.slots[family * edges : (family + 1) * edges] for family in families]
+        self.crew.map(
+            lambda job: fill_prefix(weights, scale, *job),
+            zip(orders, self._prefixes(child, layer), strict=False),
+        )
+        self.steps += edges
+
+    def _sweep(
+        self,
+        sums: np.ndarray,
+        windows: Windows,
+        layer: int,
+        later: bool,
+        own_family: int,
+        partner_family: int,
+        reverse: bool,
+        prefix: np.ndarray,
+        sign: int,
+    ) -> None:
+        index, reach, edges = self.problem.index, self.problem.reach, self.problem.edges
+        first = own_family * index.vertices
+        last = len(index.starts) - 2 if own_family == PAIR else first + index.vertices
+        task_edges = int(np.clip(edges / (2 * self.crew.threads), *_SWEEP_EDGES))
+        marks = np.arange(own_family * edges, (own_family + 1) * edges, task_edges, dtype=np.int32)
+        bounds = [*(first + index.starts[first:last].searchsorted(marks)).tolist(), last]
+        shift, base = (partner_family - own_family) * index.vertices, partner_family * edges
+        arguments = (index, reach, windows, layer, later, shift, reverse, prefix, base, sign, sums)
+        self.crew.map(lambda lists: add_range_sums(*arguments, *lists), pairwise(bounds))
+        self.steps += 2 * edges

@@ -1,0 +1,117 @@
+"""Running a sampler in seeded batches, and choosing its tree by pilot runs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Protocol
+
+import numpy as np
+
+from workbench.motifs.crew import Crew
+from workbench.motifs.intervals import Moments
+from workbench.motifs.problem import Problem
+from workbench.motifs.sampler import Design, TreeSampler
+from workbench.motifs.trees import ranked_trees
+
+PILOT = None  # in place of a seed: pilots have a stream of their own, so the tree does not depend on the seed
+STEPS_PER_SECOND = 1e8  # nominal: it turns a time limit into work without reading a clock
+_GROWTH = (1.2, 4.0)  # of the samples, from one look at the interval to the next
+_SHORTLIST = 12
+_TUNING_SHARE = 0.3
+_PILOT_EFFECTIVE = 200
+_FEWEST_PILOT_STEPS = 3_000_000
+_KEEP_WEIGHTS_BELOW_EDGES = 5_000_000
+
+
+class Sampler(Protocol):
+    batch_size: int
+
+    def draw(self, key: np.uint64, size: int) -> Moments | None: ...
+
+
+class Draws:
+    """A growing sample. Batch i depends on the seed and i alone, and batches are summed in order."""
+
+    def __init__(self, sampler: Sampler, seed: int | None, crew: Crew) -> None:
+        self.moments = Moments()
+        self._sampler, self._crew, self._batches = sampler, crew, 0
+        self._entropy = [0] if seed is PILOT else [1, seed]
+
+    def extend_to(self, samples: int) -> None:
+        """Draw that many in all, or as many as the time limit allows."""
+        size, missing = self._sampler.batch_size, samples - self.moments.samples
+
+        def draw(i: int) -> Moments | None:
+            seeds = np.random.SeedSequence(self._entropy, spawn_key=[self._batches + i])
+            return self._sampler.draw(seeds.generate_state(1, np.uint64)[0], min(size, missing - i * size))
+
+        drawn = self._crew.map(draw, range(math.ceil(missing / size)), until_stop=True)
+        if not drawn and not self.moments.samples:
+            drawn = [draw(0)]  # one batch, even if setting up took all the time
+        self._batches += len(drawn)
+        self.moments = sum(takewhile(bool, drawn), self.moments)  # type: ignore[arg-type]
+
+    def grow(self, factor: float) -> None:
+        """By whole batches, and within bounds, since a factor judged from few draws may be far off."""
+        wanted = self.moments.samples * min(max(factor, _GROWTH[0]), _GROWTH[1])
+        batches = 2 * max(1, math.ceil(wanted / self._sampler.batch_size / 2))
+        self.extend_to(batches * self._sampler.batch_size)
+
+    def run_until(self, rel_error: float, give_way: Callable[[Moments], bool] = lambda _: False) -> None:
+        """Until the interval is that narrow and trusted, time runs out, or `give_way` says so."""
+        self.grow(1)
+        while (growth := self.moments.growth_needed(rel_error)) > 1 and not self._crew.must_stop():
+            if give_way(self.moments):
+                return
+            self._crew.share_done = max(1 / growth, self._crew.elapsed_s / self._crew.time_limit_s)
+            self.grow(1.05 * growth)
+
+
+@dataclass(frozen=True)
+class Goal:
+    rel_error: float
+    samples: int | None = None  # a fixed number, in place of the error
+
+    def steps_needed(self, pilot: Moments) -> float:
+        return pilot.steps * (
+            self.samples / pilot.samples if self.samples else pilot.growth_needed(self.rel_error)
+        )
+
+
+def choose_sampler(problem: Problem, design: Design, goal: Goal, crew: Crew) -> TreeSampler:
+    """Try the ranked trees in turn, and keep the least variance x work. The pilots' draws are thrown away.
+
+    Trying stops once it would cost a good share of the job itself, so an easy job takes the first tree.
+    """
+    trees = ranked_trees(problem.motif)[:_SHORTLIST]
+    kept, best_tree, best_score = None, trees[0], math.inf
+    spent, job_steps = 0, math.inf
+    for tried, tree in enumerate(trees, 1):
+        sampler = TreeSampler(problem, tree, design, crew)
+        if not sampler.total_weight or len(trees) == 1:
+            return sampler
+        pilot = _pilot(sampler, crew)
+        score = pilot.steps * pilot.rel_error**2
+        if tried == 1 or score < best_score:
+            best_tree, best_score, job_steps = tree, score, goal.steps_needed(pilot)
+            kept = sampler if problem.edges < _KEEP_WEIGHTS_BELOW_EDGES else None
+        spent += sampler.setup_steps + pilot.steps
+        allowed = _TUNING_SHARE * min(job_steps, crew.time_limit_s * STEPS_PER_SECOND)
+        if spent / tried * (tried + 1) > allowed or tried == len(trees) or crew.must_stop():
+            break
+        del sampler  # its weights must go before the next tree's come
+    if tree is best_tree:
+        return sampler
+    del sampler
+    return kept or TreeSampler(problem, best_tree, design, crew)
+
+
+def _pilot(sampler: TreeSampler, crew: Crew) -> Moments:
+    draws, most_steps = Draws(sampler, PILOT, crew), max(_FEWEST_PILOT_STEPS, sampler.setup_steps // 2)
+    draws.grow(1)
+    while draws.moments.effective_samples < _PILOT_EFFECTIVE and draws.moments.steps < most_steps:
+        if crew.must_stop():
+            break
+        draws.grow(2)
+    return draws.moments
