@@ -21,7 +21,7 @@ from workbench.motifs.sampling import STEPS_PER_SECOND, Draws, Goal, choose_samp
 from workbench.motifs.trees import Tree, given_tree, is_short_path, teacups_path
 
 DESIGNS = {
-    "tilted": Design(distinct=True, twins=True, windows=None, tilt=0.75),
+    "tilted": Design(distinct=True, twins=True, windows=None, tilt=0.55),
     "timest": Design(distinct=True, twins=True, windows=True),
     "teacups": Design(),
 }
@@ -177,16 +177,13 @@ def _estimate(
         draws, edges = Draws(sampler, seed, crew), sampler.tree.edges
     else:
         draws, edges = Draws(PrestoSampler(problem, method == "presto-e", crew), seed, crew), ()
-    if goal.samples:
-        draws.extend_to(goal.samples)
-    else:
-        draws.run_until(goal.rel_error, give_way)
+    draws.pursue(goal, give_way)
     if rival.matches is not None:
         return exactly(rival.matches)
-    return summarize(draws.moments, goal, method, edges, crew)
+    return _summarize(draws.moments, goal, method, edges, crew)
 
 
-def summarize(moments: Moments, goal: Goal, method: str, tree: tuple[int, ...], crew: Crew) -> Estimate:
+def _summarize(moments: Moments, goal: Goal, method: str, tree: tuple[int, ...], crew: Crew) -> Estimate:
     converged = moments.growth_needed(goal.rel_error) <= 1
     cut_short = moments.samples < goal.samples if goal.samples else not converged
     notes = [moments.doubt, f"stopped by the time limit of {crew.time_limit_s:g} s" if cut_short else ""]

@@ -15,7 +15,7 @@ from workbench.motifs.kernels.derive import Partial
 from workbench.motifs.kernels.lists import TIE_HI
 from workbench.motifs.kernels.search import Search, advance
 from workbench.motifs.patterns import Motif, MotifLike
-from workbench.motifs.problem import Problem, pose
+from workbench.motifs.problem import Problem, pose, scratch
 
 METHODS = ("trees", "backtracking")
 _PAUSE_STEPS = 200_000
@@ -120,7 +120,7 @@ def stretches(
     weighing: tuple[np.ndarray, np.ndarray] = (_UNWEIGHTED, _UNWEIGHTED),
 ) -> Iterator[Stretch]:
     """Search from each of `firsts`, pausing every few milliseconds."""
-    partial, cursors = problem.new_partial(), np.zeros((len(levels), 2), np.int64)
+    partial, cursors = problem.new_partial(), scratch((len(levels), 2), 0)
     cursors[0] = firsts.start, firsts.stop
     search, depth = Search(levels, cursors, firsts.step, problem.edges if end is None else end, *weighing), 0
     while depth >= 0:
@@ -130,11 +130,11 @@ def stretches(
         )
         steps = int(partial.steps[0])
         if is_huge:
-            matches, steps = matches + _derive_without_limit(problem, partial), steps + _PAUSE_STEPS // 4
+            matches, steps = matches + derive_without_limit(problem, partial), steps + _PAUSE_STEPS // 4
         yield Stretch(matches, weighted, steps, (int(cursors[0, 0]) - position) // firsts.step)
 
 
-def _derive_without_limit(problem: Problem, partial: Partial) -> int:
+def derive_without_limit(problem: Problem, partial: Partial) -> int:
     """DeriveCnt in Python's integers: the increasing chains through each motif edge's candidates."""
     previous, chains = partial.edge_at[:1], np.ones(1, object)
     for edge, (start, stop) in zip(partial.edge_at[1:], partial.cuts[1:], strict=True):

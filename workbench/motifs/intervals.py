@@ -46,7 +46,7 @@ class Moments:
 
     @property
     def mean(self) -> float:
-        return self.largest * self.sum1 / self.samples
+        return self.largest * self.sum1 / max(self.samples, 1)
 
     @property
     def effective_samples(self) -> float:

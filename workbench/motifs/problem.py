@@ -1,5 +1,6 @@
 """What every counter starts from: a graph, a motif, a window and a rule for ties."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,6 +16,7 @@ from workbench.motifs.kernels.weights import Windows
 from workbench.motifs.patterns import Motif, MotifLike, parse_motif
 
 TIE_RULES = ("input", "strict")
+_CACHE_LINE_WORDS = 16
 NO_WINDOWS = Windows(np.empty(0, np.int32), np.empty((0, 2, 2), np.int32))
 
 
@@ -62,15 +64,21 @@ class Problem:
         return Windows(opens.cumsum(dtype=np.int32) - 1, fences)
 
     def new_partial(self) -> Partial:
-        length = len(self.motif.edges)
+        length, longest = len(self.motif.edges), self.graph._longest_pair
         return Partial(
             motif=np.array(self.motif.edges, np.int64),
-            edge_at=np.full(length, -1, np.int64),
-            vertex_at=np.full(self.motif.vertices, -1, np.int64),
-            cuts=np.zeros((length, 2), np.int64),
-            ways=np.empty((2, self.graph._longest_pair)),
-            steps=np.zeros(1, np.int64),
+            edge_at=scratch((length,), -1),
+            vertex_at=scratch((self.motif.vertices,), -1),
+            cuts=scratch((length, 2), 0),
+            ways=np.empty((2, longest + _CACHE_LINE_WORDS)),
+            steps=scratch((1,), 0),
         )
+
+
+def scratch(shape: tuple[int, ...], value: int) -> np.ndarray:
+    """A small array on cache lines of its own, as threads that wrote to one line would stall each other."""
+    padded = np.full(math.prod(shape) + 2 * _CACHE_LINE_WORDS, value, np.int64)
+    return padded[_CACHE_LINE_WORDS:-_CACHE_LINE_WORDS].reshape(shape)
 
 
 def pose(graph: TemporalGraph, motif: MotifLike, delta: Delta, ties: str = "input") -> Problem:

@@ -3,14 +3,15 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import comb
 
 from workbench.motifs.crew import Crew
 from workbench.motifs.intervals import Moments
+from workbench.motifs.kernels.derive import Partial
 from workbench.motifs.kernels.draw import Weights, draw_batch
 from workbench.motifs.kernels.lists import PAIR
 from workbench.motifs.kernels.weights import Windows, add_range_sums, fill_prefix
@@ -18,6 +19,7 @@ from workbench.motifs.patterns import Motif
 from workbench.motifs.problem import NO_WINDOWS, Problem
 from workbench.motifs.trees import Tree
 
+LARGE_GRAPH_EDGES = 10_000_000  # from here on, memory counts for more than speed
 _TOTAL_WEIGHT = 2.0**50  # what integer weights sum to, about
 _BATCH_STEPS = 400_000
 _BATCH_SIZES = (16, 16_384)
@@ -33,9 +35,10 @@ class Design:
     Attributes:
         distinct: a child's far end is kept off its parent's other end.
         twins: leaves that hang alike are drawn as a sorted set.
-        windows: a tree stays within a sliding window of two deltas; None for trees that can drift further.
-        tilt: a tree edge also weighs the ways to pick the motif's other edges on its two vertices, to this
-            power. This is our addition to TIMEST.
+        windows: a tree stays within a sliding window of two deltas. That doubles the weights' memory, so
+            None chooses it only for a tree that can drift further, on a graph that is not large.
+        tilt: a tree edge also weighs the ways to pick the derived edges beside it, to this power. Trees
+            with many matches then come often and count less, which thins the tail. This is not in TIMEST.
     """
 
     distinct: bool = False
@@ -47,7 +50,8 @@ class Design:
 class TreeSampler:
     def __init__(self, problem: Problem, tree: Tree, design: Design, crew: Crew) -> None:
         self.problem, self.tree, self.design = problem, tree, design
-        is_windowed = tree.drift > 2 if design.windows is None else design.windows
+        windows_pay = tree.drift > 2 and problem.edges < LARGE_GRAPH_EDGES
+        is_windowed = windows_pay if design.windows is None else design.windows
         self._windows = problem.windows if is_windowed else NO_WINDOWS
         builder = _WeightBuilder(problem, tree, design, self._windows, crew)
         self._weights, self.total_weight = builder.build()
@@ -63,21 +67,37 @@ class TreeSampler:
         draw_batch(problem.index, problem.reach, self._windows, self._weights, match, key, values)
         return Moments.of(values, int(match.steps[0]))
 
-    def draw_one(self, key: np.uint64) -> np.ndarray | None:
-        """The positions of one tree, by motif edge with -1 for the others; None if no match holds it."""
+    def draw_one(self, key: np.uint64) -> Partial | None:
+        """One tree with the candidates for its derived edges; None if no match holds it."""
         problem, match, value = self.problem, self.problem.new_partial(), np.empty(1)
         draw_batch(problem.index, problem.reach, self._windows, self._weights, match, key, value)
-        return match.edge_at if value[0] else None
+        return match if value[0] else None
 
 
-def _companions(motif: Motif, edge: int) -> Counter[tuple[bool, bool]]:
-    """The motif's other edges on the same two vertices, by whether they are reversed and later."""
-    ends = motif.edges[edge]
-    return Counter(
-        (other != ends, j > edge)
-        for j, other in enumerate(motif.edges)
-        if j != edge and set(other) == set(ends)
-    )
+class _Side(NamedTuple):
+    """For each edge, a range of a related list: one at an end of that edge, or on its two vertices."""
+
+    own_family: int
+    family: int
+    reverse: bool  # of two pair lists, the one in the opposite direction
+    later: bool
+
+
+def _companions(motif: Motif, tree: Tree) -> dict[int, Counter[_Side]]:
+    """Where each tree edge must find derived edges, and how many.
+
+    A derived edge goes to the tree edge on the same two vertices, or else to the nearest one at each end.
+    """
+    found: dict[int, Counter[_Side]] = {edge: Counter() for edge in sorted(tree.edges)}
+    host_of = {frozenset(motif.edges[edge]): edge for edge in found}
+    for j, ends in enumerate(motif.edges):
+        if (host := host_of.get(frozenset(ends))) is None:
+            for end, role in enumerate(ends):
+                _, host = min((abs(edge - j), edge) for edge in found if role in motif.edges[edge])
+                found[host][_Side(motif.edges[host].index(role), end, False, j > host)] += 1
+        elif host != j:
+            found[host][_Side(PAIR, PAIR, ends != motif.edges[host], j > host)] += 1
+    return found
 
 
 class _WeightBuilder:
@@ -86,8 +106,8 @@ class _WeightBuilder:
     def __init__(self, problem: Problem, tree: Tree, design: Design, windows: Windows, crew: Crew) -> None:
         self.problem, self.tree, self.design, self.windows, self.crew = problem, tree, design, windows, crew
         self.layers = 2 if len(windows.cell_of) else 1
-        self.tilts = {j: _companions(problem.motif, j) if design.tilt else Counter() for j in tree.edges}
-        weighted = [child for child in tree.links if tree.children(child) or self.tilts[child]]
+        self.tilts = _companions(problem.motif, tree) if design.tilt else {}
+        weighted = [child for child in tree.links if tree.children(child) or self.tilts.get(child)]
         self.row_of = {child: 2 * self.layers * i for i, child in enumerate(weighted)}
         self.prefix = np.empty((2 * self.layers * len(weighted), problem.edges + 1), np.int64)
         self.unit = dict.fromkeys(tree.links, 1.0)  # the true weight of one integer, in the current layer
@@ -121,19 +141,21 @@ class _WeightBuilder:
 
     def _weigh(self, edge: int, layer: int, weights: np.ndarray) -> None:
         weights[:], sums = 1, np.empty(self.problem.edges, np.int64)
-        for (reverse, later), copies in self.tilts[edge].items():
+        for side, copies in self.tilts.get(edge, {}).items():
             sums[:] = 0
-            # Not within the window, since derived edges may lie outside it.
-            self._sweep(sums, NO_WINDOWS, 0, later, PAIR, PAIR, reverse, _UNIFORM, 1)
-            weights *= (comb(np.arange(sums.max() + 1), copies) ** self.design.tilt)[sums]
+            self._sweep(sums, side, NO_WINDOWS, 0, _UNIFORM, 1)  # derived edges may lie outside the window
+            factors = comb(np.arange(sums.max() + 1), copies) ** self.design.tilt
+            for start in range(0, len(sums), _SWEEP_EDGES[1]):
+                part = slice(start, start + _SWEEP_EDGES[1])
+                weights[part] *= factors[sums[part]]
         for child in self.tree.children(edge):
             _, parent_end, own_end, later = self.tree.links[child]
             along_family, along_pairs = self._prefixes(child, layer)
             sums[:] = 0
-            sweep = partial(self._sweep, sums, self.windows, layer, later)
-            sweep(parent_end, own_end, False, along_family, 1)
+            self._sweep(sums, _Side(parent_end, own_end, False, later), self.windows, layer, along_family, 1)
             if self.design.distinct:
-                sweep(PAIR, PAIR, parent_end != own_end, along_pairs, -1)
+                barred = _Side(PAIR, PAIR, parent_end != own_end, later)
+                self._sweep(sums, barred, self.windows, layer, along_pairs, -1)
             weights *= sums
             weights *= self.unit[child]
 
@@ -155,17 +177,9 @@ class _WeightBuilder:
         self.steps += edges
 
     def _sweep(
-        self,
-        sums: np.ndarray,
-        windows: Windows,
-        layer: int,
-        later: bool,
-        own_family: int,
-        partner_family: int,
-        reverse: bool,
-        prefix: np.ndarray,
-        sign: int,
+        self, sums: np.ndarray, side: _Side, windows: Windows, layer: int, prefix: np.ndarray, sign: int
     ) -> None:
+        own_family, partner_family, reverse, later = side
         index, reach, edges = self.problem.index, self.problem.reach, self.problem.edges
         first = own_family * index.vertices
         last = len(index.starts) - 2 if own_family == PAIR else first + index.vertices

@@ -11,7 +11,7 @@ import numpy as np
 from workbench.motifs.crew import Crew
 from workbench.motifs.intervals import Moments
 from workbench.motifs.problem import Problem
-from workbench.motifs.sampler import Design, TreeSampler
+from workbench.motifs.sampler import LARGE_GRAPH_EDGES, Design, TreeSampler
 from workbench.motifs.trees import ranked_trees
 
 PILOT = None  # in place of a seed: pilots have a stream of their own, so the tree does not depend on the seed
@@ -21,13 +21,23 @@ _SHORTLIST = 12
 _TUNING_SHARE = 0.3
 _PILOT_EFFECTIVE = 200
 _FEWEST_PILOT_STEPS = 3_000_000
-_KEEP_WEIGHTS_BELOW_EDGES = 5_000_000
 
 
 class Sampler(Protocol):
     batch_size: int
 
     def draw(self, key: np.uint64, size: int) -> Moments | None: ...
+
+
+@dataclass(frozen=True)
+class Goal:
+    rel_error: float
+    samples: int | None = None  # a fixed number, in place of the error
+
+    def steps_needed(self, pilot: Moments) -> float:
+        return pilot.steps * (
+            self.samples / pilot.samples if self.samples else pilot.growth_needed(self.rel_error)
+        )
 
 
 class Draws:
@@ -58,25 +68,16 @@ class Draws:
         batches = 2 * max(1, math.ceil(wanted / self._sampler.batch_size / 2))
         self.extend_to(batches * self._sampler.batch_size)
 
-    def run_until(self, rel_error: float, give_way: Callable[[Moments], bool] = lambda _: False) -> None:
-        """Until the interval is that narrow and trusted, time runs out, or `give_way` says so."""
+    def pursue(self, goal: Goal, give_way: Callable[[Moments], bool] = lambda _: False) -> None:
+        """Draw until the goal is reached with a trusted interval, time runs out, or `give_way` says so."""
+        if goal.samples:
+            return self.extend_to(goal.samples)
         self.grow(1)
-        while (growth := self.moments.growth_needed(rel_error)) > 1 and not self._crew.must_stop():
+        while (growth := self.moments.growth_needed(goal.rel_error)) > 1 and not self._crew.must_stop():
             if give_way(self.moments):
                 return
             self._crew.share_done = max(1 / growth, self._crew.elapsed_s / self._crew.time_limit_s)
             self.grow(1.05 * growth)
-
-
-@dataclass(frozen=True)
-class Goal:
-    rel_error: float
-    samples: int | None = None  # a fixed number, in place of the error
-
-    def steps_needed(self, pilot: Moments) -> float:
-        return pilot.steps * (
-            self.samples / pilot.samples if self.samples else pilot.growth_needed(self.rel_error)
-        )
 
 
 def choose_sampler(problem: Problem, design: Design, goal: Goal, crew: Crew) -> TreeSampler:
@@ -95,7 +96,7 @@ def choose_sampler(problem: Problem, design: Design, goal: Goal, crew: Crew) -> 
         score = pilot.steps * pilot.rel_error**2
         if tried == 1 or score < best_score:
             best_tree, best_score, job_steps = tree, score, goal.steps_needed(pilot)
-            kept = sampler if problem.edges < _KEEP_WEIGHTS_BELOW_EDGES else None
+            kept = sampler if problem.edges < LARGE_GRAPH_EDGES else None
         spent += sampler.setup_steps + pilot.steps
         allowed = _TUNING_SHARE * min(job_steps, crew.time_limit_s * STEPS_PER_SECOND)
         if spent / tried * (tried + 1) > allowed or tried == len(trees) or crew.must_stop():

@@ -1,0 +1,174 @@
+"""The study's charts. Each takes tables, and times nothing."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from workbench.core.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, new_figure, styled
+from workbench.motifs.durations import Clock
+from workbench.motifs.study.tables import SAMPLERS
+from workbench.motifs.study.three_edges import SECOND_EDGES, THIRD_EDGES
+
+_LOOK = {
+    "tilted": ("tilted (ours)", BLUE, "o"),
+    "timest": ("TIMEST", GREEN, "s"),
+    "teacups": ("TEACUPS", ORANGE, "^"),
+    "presto-a": ("PRESTO-A", PURPLE, "v"),
+    "presto-e": ("PRESTO-E", RED, "x"),
+    "exact trees": ("exact, by trees", SKY, "D"),
+    "backtracking": ("exact, by backtracking", GREY, "P"),
+}
+
+
+def _look(method: str) -> dict[str, str]:
+    return dict(zip(("label", "color", "marker"), _LOOK[method], strict=True))
+
+
+def _names(table: pd.DataFrame) -> pd.Series:
+    return table.graph + ", " + table.motif + ", " + table.delta
+
+
+def _logarithmic(axes: Axes, which: str) -> None:
+    """The style switches off math text, in which Matplotlib writes its powers of ten."""
+    for name in which:
+        axes.set(**{f"{name}scale": "log"})
+        axis = getattr(axes, f"{name}axis")
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+        axis.set_minor_formatter(NullFormatter())
+
+
+def _rows(axes: Axes, labels: list[str]) -> None:
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    axes.grid(axis="y")
+
+
+@styled()
+def plot_paper_table(table: pd.DataFrame) -> Figure:
+    figure = new_figure(9, 1.8 + 0.27 * len(table))
+    errors, times = figure.subplots(1, 2, sharey=True)
+    rows = np.arange(len(table))
+    for method in SAMPLERS:
+        errors.plot(table[f"{method.replace('-', '_')}_error_pct"], rows, ls="", **_look(method))
+    for method in ("teacups", "timest", "tilted"):
+        times.plot(table[f"{method}_s"], rows, ls="", **_look(method) | {"label": ""})
+    times.plot(table.exact_trees_s, rows, ls="", **_look("exact trees"))
+    done = table.backtracking_finished.to_numpy(bool)
+    times.plot(table.backtracking_s[done], rows[done], ls="", **_look("backtracking"))
+    times.plot(
+        table.backtracking_s[~done], rows[~done], ">", color=GREY, mfc="none", label="backtracking, stopped"
+    )
+    for axes, label in ((errors, "median error (%); no estimate counts as 100"), (times, "time (s)")):
+        _logarithmic(axes, "x")
+        _rows(axes, list(_names(table)))
+        axes.set_xlabel(label)
+    figure.legend(loc="outside lower center", ncols=4)
+    figure.suptitle("Error and time on the paper's motifs (measured)")
+    return figure
+
+
+@styled()
+def plot_error_curve(table: pd.DataFrame) -> Figure:
+    figure = new_figure(6.5, 3.5)
+    axes = figure.subplots()
+    for method, rows in table.groupby("method", sort=False):
+        axes.plot(rows.samples, rows.rms_error_pct, **_look(method))
+    _logarithmic(axes, "xy")
+    axes.set(xlabel="samples", ylabel=f"root-mean-square error (%), {table.seeds[0]} seeds")
+    axes.set_title(f"Error against samples: {_names(table)[0]} (measured)")
+    axes.grid()
+    axes.legend()
+    return figure
+
+
+def _width_points(axes: Axes, rows: pd.DataFrame, label: str, color: str, marker: str) -> None:
+    """Hollow where the width itself is not to be trusted."""
+    faces = [color if trusted else "white" for trusted in rows.trusted]
+    widths = rows.half_width_pct.replace(np.inf, np.nan)
+    axes.plot([], [], marker, color=color, label=label)
+    for place, (width, face) in enumerate(zip(widths, faces, strict=True)):
+        axes.plot(width, place, marker, color=color, mfc=face)
+
+
+@styled()
+def plot_ablations(trees: pd.DataFrame, constraints: pd.DataFrame) -> Figure:
+    figure = new_figure(9.5, 4)
+    by_tree, by_design = figure.subplots(1, 2)
+    for method, rows in trees.groupby("method", sort=False):
+        _width_points(by_tree, rows, *_LOOK[method])
+    _rows(by_tree, list(rows.tree + np.where(rows.picked_by_authors, " (authors')", "")))
+    by_tree.set(title=f"The tree: {_names(trees)[0]}", ylabel="motif edges in the tree")
+    cases = constraints.groupby(_names(constraints), sort=False)
+    for (name, rows), colour, marker in zip(cases, (PURPLE, ORANGE, SKY, RED), "osD^", strict=False):
+        _width_points(by_design, rows, name, colour, marker)
+        by_design.plot(
+            rows.half_width_pct.replace(np.inf, np.nan), range(len(rows)), color=colour, lw=1, zorder=1
+        )
+    _rows(by_design, list(rows.design))
+    by_design.set_title("Constraints and windows, added in turn")
+    for axes in (by_tree, by_design):
+        _logarithmic(axes, "x")
+        axes.set_xlabel("95% half-width (%); hollow: not trusted")
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize=8, columnspacing=0.5)
+    figure.suptitle(f"The interval after {trees.samples.max():,} samples (measured)")
+    return figure
+
+
+@styled()
+def plot_coverage(table: pd.DataFrame) -> Figure:
+    figure = new_figure(9, 1.7 + 0.36 * len(table))
+    held, marked = figure.subplots(1, 2, sharey=True, width_ratios=(2.2, 1))
+    rows = np.arange(len(table))
+    held.axvline(95, color="black", lw=0.8, label="95%")
+    held.plot(table.held_of_trusted_pct, rows, "o", color=BLUE, label="ours, of those marked trusted")
+    held.plot(table.textbook_held_pct, rows, "x", color=RED, label="mean ± 1.96 standard errors, of all")
+    held.set(xlabel="intervals that hold the truth (%)")
+    held.set_xlim(right=101)
+    marked.bar_label(marked.barh(rows, table.trusted_pct, height=0.5, color=SKY), fmt="%.0f", padding=2)
+    marked.set(xlabel="marked trusted (%)", xlim=(0, 120), xticks=(0, 50, 100))
+    _rows(held, list(_names(table) + "\n" + table.method + ", " + table.stopping))
+    figure.legend(loc="outside lower center", ncols=3)
+    figure.suptitle(f"How often the intervals hold, over {table.seeds[0]} seeds (measured)")
+    return figure
+
+
+@styled()
+def plot_growth(by_edges: pd.DataFrame, by_window: pd.DataFrame) -> Figure:
+    figure = new_figure(9, 3.7)
+    left, right = figure.subplots(1, 2, sharey=True)
+    by_window = by_window.assign(days=[Clock().ticks(delta) / 86400 for delta in by_window.delta])
+    for axes, table, x in ((left, by_edges, "edges"), (right, by_window, "days")):
+        for method, rows in table.groupby("method", sort=False):
+            done, stopped = rows[rows.finished], rows[~rows.finished]
+            axes.plot(done[x], done.seconds, **_look(method))
+            axes.plot(stopped[x], stopped.seconds, "^", color=_LOOK[method][1], mfc="none")
+        axes.grid()
+    _logarithmic(left, "xy")
+    _logarithmic(right, "x")
+    left.set(xlabel="edges", ylabel="time (s); hollow: stopped unfinished")
+    left.set_title(f"Generated graphs, {by_edges.motif[0]}, {by_edges.delta[0]}")
+    right.set(xlabel="window (days)", title=f"{by_window.graph[0]}, {by_window.motif[0]}")
+    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.suptitle("Sampling to 5% against counting exactly (measured)")
+    return figure
+
+
+@styled()
+def plot_three_edges(counts: pd.DataFrame) -> Figure:
+    figure = new_figure(7, 4)
+    axes, matches = figure.subplots(), counts.matches.to_numpy().reshape(6, 6)
+    shade = LogNorm(max(matches.min(), 1), max(matches.max(), 2), clip=True)
+    axes.imshow(shade(np.maximum(matches, 1)), cmap="Blues", aspect="auto")
+    for (row, column), value in np.ndenumerate(matches):
+        colour = "white" if shade(max(value, 1)) > 0.6 else "black"
+        axes.text(column, row, f"{value:,}", ha="center", va="center", color=colour)
+    axes.set_xticks(range(6), ["→".join(edge) for edge in THIRD_EDGES])
+    axes.set_yticks(range(6), ["→".join(edge) for edge in SECOND_EDGES])
+    axes.set(xlabel="third edge", ylabel="second edge (the first is 0→1)")
+    axes.set_title(f"Three-edge motifs in {counts.graph[0]} within {counts.delta[0]}: exact counts")
+    return figure

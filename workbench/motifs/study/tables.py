@@ -1,0 +1,59 @@
+"""Tables that arrange what was measured or published. Nothing is timed here."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from workbench.motifs.estimation import Estimate
+from workbench.motifs.graph import TemporalGraph
+from workbench.motifs.loading import is_generated
+from workbench.motifs.study.setup import Setup
+
+CASE = ["graph", "input", "motif", "delta"]
+SAMPLERS = ("presto-a", "presto-e", "teacups", "timest", "tilted")
+
+
+def published() -> pd.DataFrame:
+    """The TEACUPS authors' figures: 32 threads of an EPYC 7742, and mostly 1e8 samples."""
+    return pd.read_csv(Path(__file__).with_name("published.csv")).assign(kind="published")
+
+
+def _describe(graph: TemporalGraph) -> dict[str, object]:
+    source = "generated" if is_generated(graph.name) else "real"
+    return {"graph": graph.name, "input": source, "vertices": graph.num_vertices, "edges": graph.num_edges}
+
+
+def inputs(setup: Setup) -> pd.DataFrame:
+    notes = {name: f"stands in for {name}; see `workbench data fetch`" for name in setup.graphs}
+    return pd.DataFrame(
+        _describe(graph) | {"note": "" if graph.name == name else notes[name]}
+        for name, graph in setup.graphs.items()
+    )
+
+
+def paper_table(grid: pd.DataFrame) -> pd.DataFrame:
+    """A row a case, with each sampler's median time and median error over the seeds."""
+    rows = []
+    for labels, runs in grid.groupby(CASE, sort=False):
+        of = runs.groupby("method").get_group
+        trees, backtracking = of("exact trees").iloc[0], of("backtracking").iloc[0]
+        row = dict(zip(CASE, labels, strict=True)) | {
+            "matches": trees["count"],
+            "exact_trees_s": trees.seconds,
+        }
+        row |= {"backtracking_s": backtracking.seconds, "backtracking_finished": backtracking.finished}
+        for method in SAMPLERS:
+            name = method.replace("-", "_")
+            row |= {
+                f"{name}_s": of(method).seconds.median(),
+                f"{name}_error_pct": of(method).error_pct.median(),
+            }
+        rows.append(row | {"kind": "measured"})
+    return pd.DataFrame(rows)
+
+
+def own_result(graph: TemporalGraph, motif: str, delta: object, result: Estimate) -> pd.DataFrame:
+    interval = {name: float(getattr(result, name)) for name in ("count", "low", "high")}
+    how = {name: getattr(result, name) for name in ("trusted", "method", "seconds")}
+    labels = _describe(graph) | {"self_loops": graph.self_loops, "motif": motif, "delta": str(delta)}
+    return pd.DataFrame([labels | interval | how | {"result": str(result), "kind": "measured"}])
