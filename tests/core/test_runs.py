@@ -1,7 +1,9 @@
 import csv
+import importlib
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +11,11 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import workbench
 from workbench import WorkbenchError
+from workbench.core import machine, recording
 from workbench.core.delimited import read_delimited
 from workbench.core.style import new_figure, styled
 
@@ -36,6 +40,8 @@ def test_a_finished_run_loads_after_a_move(run, tmp_path):
     pd.testing.assert_frame_equal(loaded.tables["numbers"], table, check_exact=True)
     assert loaded.samples["times"].groupby("row").size().tolist() == [6, 6]
     assert loaded.figures["plot"].with_suffix(".pdf").read_bytes().startswith(b"%PDF")
+    with Image.open(loaded.figures["plot"]) as picture:
+        assert picture.width == 8 * 300
     assert "verdict" in loaded.tables["scorecard"]
     assert str(tmp_path) not in json.dumps(loaded.manifest)
 
@@ -46,6 +52,17 @@ def test_text_stays_text(run, texts):
     assert workbench.load_run(run.folder).tables["t"]["=name"].tolist() == texts
     with (run.folder / "tables/t.csv").open(newline="", encoding="utf-8") as file:
         assert not any(cell.startswith(("=", "+", "-", "@")) for row in csv.reader(file) for cell in row)
+
+
+def test_a_notebook_shows_three_digits_and_whole_text(run):
+    table = run.table(
+        "t", pd.DataFrame({"x": [1.23456, np.nan], "why": ["<b>" + "long " * 30 + "end", None]})
+    )
+    shown = table._repr_html_()
+    assert all(text in shown for text in (">1.23<", "&lt;b&gt;long", "long end"))
+    assert "NaN" not in shown
+    assert table.x[0] == 1.23456
+    assert type(table[table.x > 0]) is pd.DataFrame
 
 
 def test_labels_and_missing_values_survive(run):
@@ -69,6 +86,18 @@ def test_the_key_follows_parameters_and_data_but_not_their_order(tmp_path):
     assert len(list((tmp_path / "demo").iterdir())) == 5
 
 
+def test_a_run_hashes_the_users_own_modules(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_method.py").write_text("WIDTH = 3\n")
+    (tmp_path / "never_imported.py").touch()
+    run = workbench.start_run("demo", {})
+    importlib.import_module("my_method")
+    code = workbench.load_run(run.finish()).manifest["code"]
+    del sys.modules["my_method"]
+    assert [name for name in code if name.startswith("file:")] == ["file:my_method.py"]
+
+
 def test_a_table_lost_to_a_full_disk_blocks_completion(run, monkeypatch):
     run.table("first", pd.DataFrame({"x": [1]}))
 
@@ -83,6 +112,23 @@ def test_a_table_lost_to_a_full_disk_blocks_completion(run, monkeypatch):
         run.finish()
     assert list(workbench.load_run(run.folder).tables) == ["first"]
     assert os.listdir(run.folder / "tables") == ["first.csv"]  # noqa: PTH208
+
+
+def test_a_cell_run_again_after_the_end_shows_its_table_and_changes_nothing(run, monkeypatch, capsys):
+    before = (run.finish() / "manifest.json").read_bytes()
+    monkeypatch.setattr(recording, "_shell", object)
+    assert run.table("late", pd.DataFrame({"x": [1]})).x.tolist() == [1]
+    assert "is not saved" in capsys.readouterr().out
+    assert (run.folder / "manifest.json").read_bytes() == before
+
+
+def test_a_gpu_makes_it_another_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_GPU_FOLDER", tmp_path)
+    without = machine.machine_facts()
+    (tmp_path / "0000:01:00.0").mkdir()
+    (tmp_path / "0000:01:00.0/information").write_text("Model: \t\t NVIDIA H100\nIRQ:   \t\t 16\n")
+    assert machine.machine_facts()["gpus"] == ["NVIDIA H100"]
+    assert machine.machine_facts()["id"] != without["id"]
 
 
 def test_misuse_is_named(run, tmp_path):
