@@ -39,7 +39,7 @@ def assert_cycle_lasts(graph, exactly, less):
         (gzip.compress(b"# SRC DST UNIXTS\n1\t2\t10\n2\t3\t20\n3\t1\t30\n"), {}),
         ("Timestamp;Amount;To;From\r\n10;5;2;1\r\n20;5;3;2\r\n\r\n30;5;1;3\r\n".encode("utf-16"), {}),
         ('sender,receiver,t\n"Lee, A",NA,10\nNA,007,20\n007,"Lee, A",30\n', {}),
-        ("src,dst,time\n1,2,10\n2,x,20\n3,x,25\n".replace("3,x,25", "x,1,30"), {}),
+        ("src,dst,sent\n1,2,10\n2,x,20\nx,1,30\n", {}),
         ("payer,payee,paid\n1,2,10\n2,3,20\n3,1,30\n", {}),
         ("1 2 9 10\n2 3 9 20\n3 1 9 30\n", {"columns": (0, 1, 3)}),
         ("a,b,c,d\n10,9,2,1\n20,9,3,2\n30,9,1,3\n", {"columns": ["D", "c", "a"]}),

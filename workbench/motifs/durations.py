@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
@@ -78,8 +79,8 @@ def _amount(delta: object) -> tuple[Fraction, bool]:
         return _amount(delta.to_timedelta64())
     elif isinstance(delta, timedelta):
         return Fraction(delta // timedelta(microseconds=1), 10**6), True
-    elif isinstance(delta, numbers.Real | Decimal) and not isinstance(delta, bool):
-        if abs(delta) < math.inf:  # type: ignore[operator]
+    elif isinstance(delta, numbers.Real | Decimal):
+        with suppress(ValueError):  # as NaN and True raise
             return Fraction(str(delta)), False  # through text, so that 0.3 is three tenths
     raise WorkbenchError(
         f'delta is a number from 0, a timedelta, or text such as "1d" or "1h 30min", not {delta!r:.60}.'

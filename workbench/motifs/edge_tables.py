@@ -33,6 +33,7 @@ _NAMES = {
     "target": _id_names("target dst dest destination tgt to receiver recipient v") | {"node2"},
     "time": set(_UNIT_OF_TIME_NAME),
 }
+_NOT_TIMES = {"weight", "w", "value", "amount", "rating", "count", "label", "type"}
 _MISSING_IDS = ("", "#N/A")
 
 
@@ -146,11 +147,11 @@ def _found_columns(table: _Table) -> list[int]:
     if found[2] is None and len(dated) == 1:
         found[2] = dated[0]
     unknown = [role for role, position in zip(_NAMES, found, strict=True) if position is None]
-    # Beside "source" and "target", a third name such as "weight" is more likely not a time.
-    if unknown and (width > 3 or unknown == ["time"]):
+    if unknown and (width > 3 or table.find(_NOT_TIMES) is not None):
         names = f" ({', '.join(map(str, table.names))})" if table.names else ""
+        wanted = " or the ".join(unknown)
         raise WorkbenchError(
-            f"{table.title} has {width} columns{names}, and no header says which is the {' or the '.join(unknown)}. "
+            f"{table.title} has {width} columns{names}, and no header says which is the {wanted}. "
             "Pass columns=(source, target, time), by name or by position from 0."
         )
     others = (position for position in range(width) if position not in found)

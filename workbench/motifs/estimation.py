@@ -143,7 +143,7 @@ class _ExactRival:
     def wins(self, steps: float) -> bool:
         """A probe from a spread of first edges comes first, so that a hopeless try costs little."""
         problem, crew = self._problem, self._crew
-        steps = min(steps, crew.time_limit_s * STEPS_PER_SECOND / 2)
+        steps = min(steps, crew.time_limit_s * STEPS_PER_SECOND / 4)  # leaves time to sample if it fails
         if steps > 2 * self._offered:
             self._offered, spread = steps, range(0, problem.edges, _PROBE_STRIDE)
             if count_exactly(problem, crew, first_edges=spread, most_steps=steps / _PROBE_STRIDE) is not None:

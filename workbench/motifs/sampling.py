@@ -86,26 +86,24 @@ def choose_sampler(problem: Problem, design: Design, goal: Goal, crew: Crew) -> 
     Trying stops once it would cost a good share of the job itself, so an easy job takes the first tree.
     """
     trees = ranked_trees(problem.motif)[:_SHORTLIST]
-    kept, best_tree, best_score = None, trees[0], math.inf
-    spent, job_steps = 0, math.inf
+    best: TreeSampler | None = None
+    best_tree, best_score, spent, job_steps = trees[0], math.inf, 0, math.inf
     for tried, tree in enumerate(trees, 1):
+        if problem.edges >= LARGE_GRAPH_EDGES:
+            best = None  # one tree's weights at a time, though the best may then be built twice
         sampler = TreeSampler(problem, tree, design, crew)
         if not sampler.total_weight or len(trees) == 1:
             return sampler
         pilot = _pilot(sampler, crew)
         score = pilot.steps * pilot.rel_error**2
         if tried == 1 or score < best_score:
-            best_tree, best_score, job_steps = tree, score, goal.steps_needed(pilot)
-            kept = sampler if problem.edges < LARGE_GRAPH_EDGES else None
+            best, best_tree, best_score, job_steps = sampler, tree, score, goal.steps_needed(pilot)
         spent += sampler.setup_steps + pilot.steps
+        del sampler
         allowed = _TUNING_SHARE * min(job_steps, crew.time_limit_s * STEPS_PER_SECOND)
-        if spent / tried * (tried + 1) > allowed or tried == len(trees) or crew.must_stop():
+        if spent / tried * (tried + 1) > allowed or crew.must_stop():
             break
-        del sampler  # its weights must go before the next tree's come
-    if tree is best_tree:
-        return sampler
-    del sampler
-    return kept or TreeSampler(problem, best_tree, design, crew)
+    return best or TreeSampler(problem, best_tree, design, crew)
 
 
 def _pilot(sampler: TreeSampler, crew: Crew) -> Moments:

@@ -61,7 +61,7 @@ def error_against_samples(setup: Setup) -> pd.DataFrame:
 
 
 def coverage(setup: Setup) -> pd.DataFrame:
-    """Each case as `estimate` runs it, with no exact fallback; then the heavy-tailed one, starved of samples."""
+    """Each case as `estimate` runs it with no exact fallback; then the heavy-tailed one, cut short."""
     scale = setup.scale
     plans = [(case, "tilted", Goal(error)) for case, error in scale.coverage]
     plans += [(scale.heavy_tailed, method, Goal(0.01, scale.samples // 5)) for method in reversed(DESIGNS)]

@@ -25,7 +25,7 @@ def _presto(setup: Setup, case: Case, method: str, seed: int, seconds: float) ->
 
 
 def race(setup: Setup) -> pd.DataFrame:
-    """A whole backtracking count against `estimate` at 5%, and PRESTO's error in the time of that estimate."""
+    """A whole backtracking count against `estimate` at 5%, and PRESTO's error in that estimate's time."""
     return pd.DataFrame(_race(setup, case) for case in progress(setup.scale.races, "races"))
 
 

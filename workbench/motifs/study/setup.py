@@ -36,6 +36,7 @@ class Scale:
     ablations: tuple[Case, ...]
     windows: tuple[str, ...]  # for the graph and motif of `one_percent`
     sizes: tuple[int, ...]
+    three_edge_graph: str
     largest_edges: int
     samples: int  # wherever their number is fixed
     repeats: int  # seeds, wherever an error is reported
@@ -58,6 +59,7 @@ _SCALES = {
         ablations=(Case(_SMALL, "M4-1", "1d"), Case(_SMALL, "path6", "1d")),
         windows=("1d", "4d"),
         sizes=(5_000, 20_000),
+        three_edge_graph=_SMALL,
         largest_edges=20_000,
         samples=30_000,
         repeats=1,
@@ -73,6 +75,7 @@ _SCALES = {
         ablations=_ablations(COLLEGE, EMAIL),
         windows=("1d", "3d", "1w", "2w", "4w"),
         sizes=(10_000, 100_000, 1_000_000),
+        three_edge_graph=COLLEGE,
         largest_edges=2_000_000,
         samples=300_000,
         repeats=3,
@@ -80,7 +83,7 @@ _SCALES = {
         patience_s=1,
     ),
     "paper": Scale(
-        races=(Case(EMAIL, "M4-1", "7d"), Case(EMAIL, "M4-4", "8d")),
+        races=(Case(EMAIL, "M4-1", "7d"), Case(EMAIL, "M4-4", "9d")),
         one_percent=Case(EMAIL, "M4-1", "4w"),
         grid=tuple(Case(graph, motif, "4w") for graph in (EMAIL, COLLEGE) for motif in PAPER_MOTIFS),
         heavy_tailed=Case(COLLEGE, "M4-1", "1d"),
@@ -93,6 +96,7 @@ _SCALES = {
         ablations=_ablations(COLLEGE, EMAIL),
         windows=("1d", "3d", "1w", "2w", "4w", "16w"),
         sizes=(10_000, 100_000, 1_000_000, 5_000_000),
+        three_edge_graph=EMAIL,
         largest_edges=50_000_000,
         samples=500_000,
         repeats=3,

@@ -11,7 +11,7 @@ from workbench.core.timing import compare
 from workbench.motifs.exact import count
 from workbench.motifs.graph import TemporalGraph
 from workbench.motifs.patterns import parse_motif
-from workbench.motifs.study.setup import Setup
+from workbench.motifs.study.setup import Case, Setup
 
 SECOND_EDGES, THIRD_EDGES = ("21", "12", "20", "02", "10", "01"), ("01", "10", "02", "20", "12", "21")
 _GRID = [f"01 {second} {third}" for second, third in product(SECOND_EDGES, THIRD_EDGES)]
@@ -38,7 +38,7 @@ def _raphtory(graph: TemporalGraph) -> Callable[[], list[int]]:
 
     theirs = Graph()
     for source, target, time in graph.to_frame().itertuples(index=False):
-        theirs.add_edge(time, source, target)
+        theirs.add_edge(time, source, target)  # one by one, which keeps the order of equal times
     place_of = {parse_motif(motif).edges: place for place, motif in enumerate(_raphtory_order())}
     places = [place_of[parse_motif(motif).edges] for motif in _GRID]
 
@@ -51,7 +51,7 @@ def _raphtory(graph: TemporalGraph) -> Callable[[], list[int]]:
 
 def three_edge_motifs(setup: Setup) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The counts within an hour, and the time for all 36. The two programs must agree on every count."""
-    case = setup.scale.one_percent._replace(delta="1h")
+    case = Case(setup.scale.three_edge_graph, "", "1h")
     graph = setup.graphs[case.graph]
 
     def ours() -> list[int]:
@@ -67,5 +67,5 @@ def three_edge_motifs(setup: Setup) -> tuple[pd.DataFrame, pd.DataFrame]:
         )
     labels = setup.labels(case)
     counts = pd.DataFrame({**labels, "motif": _GRID, "matches": ours(), "kind": "measured"})
-    times = compare(functions, rounds=2 * setup.scale.repeats + 1, warmup=0, seed=setup.seed)
+    times = compare(functions, rounds=2 * setup.scale.repeats, warmup=0, seed=setup.seed)
     return counts, times.assign(graph=labels["graph"], input=labels["input"])
