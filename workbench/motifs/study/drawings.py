@@ -19,9 +19,9 @@ from workbench.motifs.kernels.lists import HI
 from workbench.motifs.patterns import Motif, parse_motif
 from workbench.motifs.problem import pose
 from workbench.motifs.sampler import TreeSampler
-from workbench.motifs.study.setup import PAPER_MOTIFS
 from workbench.motifs.trees import ranked_trees
 
+_SHOWN = ("M3-0", "M3-1", "M4-1", "M4-2", "M4-3", "M4-4", "cycle5", "scatter-gather")
 _MOST_TRIES = 20_000
 
 
@@ -59,7 +59,7 @@ def draw_motif(axes: Axes, motif: Motif, tree: Collection[int] = ()) -> None:
 
 
 @styled()
-def draw_motifs(names: Sequence[str] = (*PAPER_MOTIFS, "cycle5", "scatter-gather")) -> Figure:
+def draw_motifs(names: Sequence[str] = _SHOWN) -> Figure:
     rows = math.ceil(len(names) / 4)
     figure = new_figure(9, 2.4 * rows)
     for place, name in enumerate(names, 1):

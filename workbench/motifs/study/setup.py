@@ -16,7 +16,7 @@ from workbench.motifs.loading import is_generated, load_graph
 from workbench.motifs.problem import Problem, pose
 
 EMAIL, COLLEGE, _SMALL = "email-eu-core", "collegemsg", "bursts-20000"
-PAPER_MOTIFS = ("M3-0", "M3-1", "M4-1", "M4-2", "M4-3", "M4-4")
+_TABLE_MOTIFS = ("M3-0", "M4-1", "M4-4")  # those of the published table
 _STAND_INS = {EMAIL: "bursts-330000", COLLEGE: "bursts-60000"}
 
 
@@ -45,7 +45,7 @@ class Scale:
 
 
 def _ablations(graph: str, other: str) -> tuple[Case, ...]:
-    dense = [Case(other, "M4-2", "1w"), Case(other, "path6", "1d"), Case(other, "star6", "1d")]
+    dense = [Case(other, "M4-2", "1w"), Case(other, "path6", "1w"), Case(other, "star6", "1d")]
     return Case(graph, "M4-1", "1d"), *dense
 
 
@@ -56,7 +56,7 @@ _SCALES = {
         grid=(Case(_SMALL, "M3-0", "1w"), Case(_SMALL, "M4-1", "1w")),
         heavy_tailed=Case(_SMALL, "M4-1", "1d"),
         coverage=((Case(_SMALL, "cycle4", "1d"), 0.1),),
-        ablations=(Case(_SMALL, "M4-1", "1d"), Case(_SMALL, "path6", "1d")),
+        ablations=(Case(_SMALL, "M4-1", "1d"), Case(_SMALL, "path6", "1h")),
         windows=("1d", "4d"),
         sizes=(5_000, 20_000),
         three_edge_graph=_SMALL,
@@ -69,7 +69,7 @@ _SCALES = {
     "quick": Scale(
         races=(Case(EMAIL, "M4-1", "5d"),),
         one_percent=Case(EMAIL, "M4-1", "1w"),
-        grid=tuple(Case(EMAIL, motif, "1w") for motif in ("M3-0", "M4-1", "M4-4")),
+        grid=tuple(Case(EMAIL, motif, "1w") for motif in _TABLE_MOTIFS),
         heavy_tailed=Case(COLLEGE, "M4-1", "1d"),
         coverage=((Case(COLLEGE, "M4-1", "1d"), 0.1), (Case(COLLEGE, "cycle4", "1d"), 0.1)),
         ablations=_ablations(COLLEGE, EMAIL),
@@ -85,7 +85,7 @@ _SCALES = {
     "paper": Scale(
         races=(Case(EMAIL, "M4-1", "7d"), Case(EMAIL, "M4-4", "9d")),
         one_percent=Case(EMAIL, "M4-1", "4w"),
-        grid=tuple(Case(graph, motif, "4w") for graph in (EMAIL, COLLEGE) for motif in PAPER_MOTIFS),
+        grid=tuple(Case(graph, motif, "4w") for graph in (EMAIL, COLLEGE) for motif in _TABLE_MOTIFS),
         heavy_tailed=Case(COLLEGE, "M4-1", "1d"),
         coverage=(
             (Case(COLLEGE, "M4-1", "1d"), 0.05),

@@ -7,6 +7,7 @@ from itertools import product
 
 import pandas as pd
 
+from workbench.core.extras import how_to_install
 from workbench.core.timing import compare
 from workbench.motifs.exact import count
 from workbench.motifs.graph import TemporalGraph
@@ -61,10 +62,7 @@ def three_edge_motifs(setup: Setup) -> tuple[pd.DataFrame, pd.DataFrame]:
     if find_spec("raphtory"):
         functions = {"Raphtory": _raphtory(graph)} | functions
     else:
-        print(
-            "Raphtory is not installed, so ours is timed alone; the `motifs` extra brings it.",
-            file=sys.stderr,
-        )
+        print(f"Raphtory is missing, so ours is timed alone. {how_to_install('motifs')}", file=sys.stderr)
     labels = setup.labels(case)
     counts = pd.DataFrame({**labels, "motif": _GRID, "matches": ours(), "kind": "measured"})
     times = compare(functions, rounds=2 * setup.scale.repeats, warmup=0, seed=setup.seed)
