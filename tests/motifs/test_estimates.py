@@ -102,7 +102,7 @@ def test_it_counts_exactly_where_that_is_cheaper(bursts, dense):
 
 def test_no_hits_is_none_found_and_only_a_proof_is_zero(graph_of):
     chain = graph_of([(i, i + 1, i) for i in range(50)])
-    result = motifs.estimate(chain, "01 12 20", 9, samples=1000, tree=[0, 1])
+    result = motifs.estimate(chain, "01 12 20", 9, samples=1000, tree=[0, 1], method="timest")
     assert math.isnan(result.count)
     assert (result.low, result.high, result.trusted, result.hits) == (0, math.inf, False, 0)
     assert str(result).startswith("none found in 1,000 samples")

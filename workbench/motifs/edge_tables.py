@@ -59,7 +59,7 @@ class Options:
 class _Table:
     title: str
     frame: pd.DataFrame
-    names: list[Hashable] | None
+    names: Sequence[Hashable] | None
     file: DelimitedTable | None = None
 
     def error(self, row: int, cause: str) -> WorkbenchError:
@@ -90,7 +90,7 @@ class _Table:
 def graph_from_file(path: Path, name: str, options: Options) -> TemporalGraph:
     named = {column_key(column) for column in options.columns or () if isinstance(column, str)}
     file = read_delimited(path, header=options.header, known_names=named.union(*_NAMES.values()))
-    return _graph(_Table(str(path), file.frame, file.names and list(file.names), file), name, options)
+    return _graph(_Table(str(path), file.frame, file.names, file), name, options)
 
 
 def graph_from_frame(frame: pd.DataFrame, options: Options) -> TemporalGraph:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Protocol
 
 import numpy as np
@@ -60,7 +59,10 @@ class Draws:
         if not drawn and not self.moments.samples:
             drawn = [draw(0)]  # one batch, even if setting up took all the time
         self._batches += len(drawn)
-        self.moments = sum(takewhile(bool, drawn), self.moments)  # type: ignore[arg-type]
+        for batch in drawn:
+            if batch is None:
+                break  # to keep later ones would favour batches that are quick
+            self.moments += batch
 
     def grow(self, factor: float) -> None:
         """By whole batches, and within bounds, since a factor judged from few draws may be far off."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.motifs.kernels.lists import Index, after, before, find_pair, first_from, helper
+from workbench.motifs.kernels.lists import Index, after, as_int, before, find_pair, first_from, helper
 
 # Work is counted in steps of very roughly 10 ns. Decisions rest on these, which no clock or thread changes.
 LOOKUP_STEPS = 4
@@ -36,12 +36,12 @@ def fits(index: Index, reach: np.ndarray, partial: Partial, end: int) -> bool:
                 continue
             partial.steps[0] += LOOKUP_STEPS
             pair = find_pair(index, source, target)
-            stop = np.int64(index.starts[pair + 1])
-            slot = first_from(index.slots, np.int64(index.starts[pair]), stop, position)
+            stop = as_int(index.starts[pair + 1])
+            slot = first_from(index.slots, as_int(index.starts[pair]), stop, position)
             if slot == stop:
                 return False
             partial.cuts[j, 0], partial.cuts[j, 1] = slot, stop
-            edge = np.int64(index.slots[slot])
+            edge = as_int(index.slots[slot])
         if edge < position or edge >= end:
             return False
         position = after(reach, edge)
@@ -63,13 +63,13 @@ def derive(index: Index, reach: np.ndarray, partial: Partial, end: int) -> float
             continue
         start, starts_gap = cuts[j, 0], edge_at[j - 1] >= 0
         stop = cuts[j, 1] = first_from(slots, start, cuts[j, 1], end)
-        end, row = before(reach, np.int64(slots[stop - 1])), j & 1
+        end, row = before(reach, as_int(slots[stop - 1])), j & 1
         partial.steps[0] += 2 + (0 if starts_gap and ends_gap else (stop - start) >> 1)
         chains = float(stop - start) if ends_gap else 0.0
         if not ends_gap:
             next_start, follower = cuts[j + 1, 0], cuts[j + 1, 1] - 1
             for slot in range(stop - 1, start - 1, -1):
-                least = after(reach, np.int64(slots[slot]))
+                least = after(reach, as_int(slots[slot]))
                 while follower > next_start and slots[follower - 1] >= least:
                     follower -= 1
                 chains += ways[1 - row, follower - next_start]

@@ -5,7 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.motifs.kernels.derive import LOOKUP_STEPS, Partial, derive, fits
-from workbench.motifs.kernels.lists import HI, IN, OUT, PAIR, Index, cut, first_from, helper, is_taken, kernel
+from workbench.motifs.kernels.lists import (
+    HI,
+    IN,
+    OUT,
+    PAIR,
+    Index,
+    as_int,
+    cut,
+    first_from,
+    helper,
+    is_taken,
+    kernel,
+)
 from workbench.motifs.kernels.weights import Windows, side_of
 
 # The columns of `Weights.nodes`, a row a tree edge with parents first: its motif edge and its parent's,
@@ -52,27 +64,27 @@ def _draw_child(
     base, pair_base = family * edges, PAIR * edges
     barred_start = barred_stop = pair_base
     if weights.distinct:
-        pair = np.int64(index.pair_of[parent])
+        pair = as_int(index.pair_of[parent])
         if family != node[PARENT_END]:
-            pair = np.int64(index.reverse[pair - 2 * index.vertices])
+            pair = as_int(index.reverse[pair - 2 * index.vertices])
         barred_start, barred_stop = cut(index, pair, low, high)
     row = node[ROW] + 2 * layer if node[ROW] >= 0 else -1
     pair_row = row + 1 if row >= 0 and weights.distinct else -1
     total = _mass(prefix, row, start - base, stop - base)
     total -= _mass(prefix, pair_row, barred_start - pair_base, barred_stop - pair_base)
-    target = np.int64(bits % np.uint64(total))
+    target = as_int(bits % np.uint64(total))
     if row < 0 and barred_start == barred_stop:
-        return np.int64(index.slots[start + target]), float(total)
+        return as_int(index.slots[start + target]), float(total)
     while stop - start > 1:
         middle = (start + stop) >> 1
-        barred = first_from(index.slots, barred_start, barred_stop, np.int64(index.slots[middle]))
+        barred = first_from(index.slots, barred_start, barred_stop, as_int(index.slots[middle]))
         left = _mass(prefix, row, start - base, middle - base)
         left -= _mass(prefix, pair_row, barred_start - pair_base, barred - pair_base)
         if target < left:
             stop, barred_stop = middle, barred
         else:
             start, barred_start, target = middle, barred, target - left
-    return np.int64(index.slots[start]), total / _mass(prefix, row, start - base, start - base + 1)
+    return as_int(index.slots[start]), total / _mass(prefix, row, start - base, start - base + 1)
 
 
 @helper
@@ -83,7 +95,7 @@ def _admit(index: Index, nodes: np.ndarray, k: int, partial: Partial) -> bool:
     for other in range(k):
         if (partial.edge_at[nodes[other, EDGE]] < edge) != (nodes[other, EDGE] < j):
             return False
-    vertex = np.int64(index.ends[edge, far_end])
+    vertex = as_int(index.ends[edge, far_end])
     if is_taken(partial.vertex_at, vertex):
         return False
     partial.vertex_at[partial.motif[j, far_end]] = vertex
@@ -115,12 +127,12 @@ def draw_batch(
         values[i] = 0.0
         state += _GOLDEN
         share = (i + (_random(state) >> np.uint64(11)) * 2.0**-53) / len(values)
-        target, leap = min(np.int64(share * total), total - 1), 8
+        target, leap = min(as_int(share * total), total - 1), 8
         while at + leap < last and roots[at + leap] <= target:
             at, leap = at + leap, 2 * leap
         at = first_from(roots, at, min(at + leap, last), target + 1) - 1
         value = total / (roots[at + 1] - roots[at])
-        layer = np.int64(at >= edges)
+        layer = as_int(at >= edges)
         edge_at[root] = at - layer * edges
         for role in range(len(vertex_at)):
             vertex_at[role] = -1
@@ -149,7 +161,7 @@ def draw_batch(
                     break
         if admitted < len(nodes):
             continue
-        end = np.int64(reach[edge_at[0], HI])
+        end = as_int(reach[edge_at[0], HI])
         if edge_at[latest] < end and fits(index, reach, partial, end):
             if len(windows.cell_of) and windows.cell_of[edge_at[0]] == windows.cell_of[edge_at[latest]]:
                 value /= 2  # two windows hold this tree

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.motifs.kernels.lists import IN, OUT, Index, find_pair, kernel
+from workbench.motifs.kernels.lists import IN, OUT, Index, as_int, find_pair, kernel
 
 
 def build_index(ends: np.ndarray, vertices: int) -> Index:
@@ -21,7 +21,8 @@ def build_index(ends: np.ndarray, vertices: int) -> Index:
     pair_of, pair_start, pair_target = (np.empty(edges, np.int32) for _ in range(3))
     first_pair = np.empty(vertices + 1, np.int32)
     pairs = _number_pairs(ends, by_pair, starts[OUT], pair_of, first_pair, pair_start, pair_target)
-    all_starts = [starts[OUT, :-1], starts[IN, :-1] + edges, pair_start[:pairs] + 2 * edges, [3 * edges] * 2]
+    closing = np.full(2, 3 * edges)
+    all_starts = [starts[OUT, :-1], starts[IN, :-1] + edges, pair_start[:pairs] + 2 * edges, closing]
     index = Index(
         vertices,
         ends,
@@ -71,7 +72,7 @@ def _number_pairs(
 def _find_reverses(index: Index) -> None:
     for source in range(index.vertices):
         for pair in range(index.first_pair[source], index.first_pair[source + 1]):
-            index.reverse[pair] = find_pair(index, np.int64(index.pair_target[pair]), source)
+            index.reverse[pair] = find_pair(index, as_int(index.pair_target[pair]), source)
 
 
 @kernel

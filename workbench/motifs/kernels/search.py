@@ -11,6 +11,7 @@ from workbench.motifs.kernels.lists import (
     OUT,
     Index,
     after,
+    as_int,
     before,
     cut,
     find_pair,
@@ -91,15 +92,15 @@ def advance(
             cursors[0, 0] += search.stride
             vertex_at[0], vertex_at[1] = index.ends[edge, OUT], index.ends[edge, IN]
         else:
-            edge = np.int64(index.slots[cursor])
+            edge = as_int(index.slots[cursor])
             cursors[depth, 0] += 1
             if new_end >= 0:
-                vertex = np.int64(index.ends[edge, new_end])
+                vertex = as_int(index.ends[edge, new_end])
                 if is_taken(vertex_at, vertex):
                     continue
                 vertex_at[partial.motif[j, new_end]] = vertex
         edge_at[j] = edge
-        end = min(search.end, np.int64(reach[edge_at[0], HI]))
+        end = min(search.end, as_int(reach[edge_at[0], HI]))
         if levels[depth, PRUNES] and not fits(index, reach, partial, end):
             continue
         if depth < last_level:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.motifs.kernels.lists import HI, LO, Index, after, before, helper, kernel
+from workbench.motifs.kernels.lists import HI, LO, Index, after, as_int, before, helper, kernel
 
 
 class Windows(NamedTuple):
@@ -22,13 +22,13 @@ class Windows(NamedTuple):
 def side_of(reach: np.ndarray, windows: Windows, layer: int, edge: int, later: bool) -> tuple[int, int]:
     """The positions that may play a child of `edge`."""
     if later:
-        low, high = after(reach, edge), np.int64(reach[edge, HI])
+        low, high = after(reach, edge), as_int(reach[edge, HI])
     else:
-        low, high = np.int64(reach[edge, LO]), before(reach, edge)
+        low, high = as_int(reach[edge, LO]), before(reach, edge)
     if len(windows.cell_of):
         cell = windows.cell_of[edge]
-        low = max(low, np.int64(windows.fences[cell, layer, 0]))
-        high = min(high, np.int64(windows.fences[cell, layer, 1]))
+        low = max(low, as_int(windows.fences[cell, layer, 0]))
+        high = min(high, as_int(windows.fences[cell, layer, 1]))
     return low, high
 
 
@@ -55,11 +55,11 @@ def add_range_sums(
     """
     slots, starts = index.slots, index.starts
     for own in range(first_list, last_list):
-        partner = np.int64(index.reverse[own - 2 * index.vertices]) if reverse else own + shift
-        start = stop = np.int64(starts[partner])
+        partner = as_int(index.reverse[own - 2 * index.vertices]) if reverse else own + shift
+        start = stop = as_int(starts[partner])
         end = starts[partner + 1]
         for slot in range(starts[own], starts[own + 1] if start < end else 0):
-            edge = np.int64(slots[slot])
+            edge = as_int(slots[slot])
             low, high = side_of(reach, windows, layer, edge, later)
             while start < end and slots[start] < low:
                 start += 1
@@ -76,5 +76,5 @@ def fill_prefix(weights: np.ndarray, scale: float, order: np.ndarray, prefix: np
     """
     total = prefix[0] = 0
     for i in range(len(weights)):
-        total += np.int64(np.ceil(weights[np.int64(order[i]) if len(order) else i] * scale))
+        total += as_int(np.ceil(weights[as_int(order[i]) if len(order) else i] * scale))
         prefix[i + 1] = total

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 
@@ -39,7 +40,7 @@ def _target(
     obstacle: str = _OTHER_SCALE,
 ) -> Claim:
     verdict, reason = ("met" if met else "missed", note) if applies else ("not comparable", obstacle)
-    figures = {"published": goal, "ours": ours, "low": interval[0], "high": interval[1]}
+    figures: dict[str, Any] = {"published": goal, "ours": ours, "low": interval[0], "high": interval[1]}
     return Claim(claim=claim, source="project target", unit=unit, verdict=verdict, reason=reason, **figures)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -40,7 +41,13 @@ def draw_motif(axes: Axes, motif: Motif, tree: Collection[int] = ()) -> None:
         (dx, dy), colour = end - start, BLUE if j in tree else GREY
         spread = (parallel.index(j) - (len(parallel) - 1) / 2) * min(0.42, 2 / len(parallel))
         bend = spread / math.hypot(dx, dy) * (1 if source < target else -1)
-        style = {"arrowstyle": "-|>", "mutation_scale": 9, "shrinkA": 9, "shrinkB": 9, "color": colour}
+        style: dict[str, Any] = {
+            "arrowstyle": "-|>",
+            "mutation_scale": 9,
+            "shrinkA": 9,
+            "shrinkB": 9,
+            "color": colour,
+        }
         axes.add_patch(
             FancyArrowPatch(start, end, connectionstyle=f"arc3,rad={bend}", lw=1 + (j in tree), **style)
         )
@@ -51,7 +58,7 @@ def draw_motif(axes: Axes, motif: Motif, tree: Collection[int] = ()) -> None:
         axes.text(
             x, y, str(j), ha="center", va="center", fontsize=8, color=BLUE if j in tree else "black", bbox=box
         )
-    axes.scatter(*spots.T, s=230, color="#333333", zorder=3)
+    axes.scatter(spots[:, 0], spots[:, 1], s=230, color="#333333", zorder=3)
     for (x, y), label in zip(spots, motif.labels, strict=True):
         axes.text(x, y, label[:3], ha="center", va="center", color="white", weight="bold", zorder=4)
     axes.set(xlim=(-1.15, 1.15), ylim=(-1.15, 1.15), aspect="equal")

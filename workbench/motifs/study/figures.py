@@ -1,5 +1,7 @@
 """The study's charts. Each takes tables, and times nothing."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -23,7 +25,7 @@ _LOOK = {
 }
 
 
-def _look(method: str) -> dict[str, str]:
+def _look(method: str) -> dict[str, Any]:
     return dict(zip(("label", "color", "marker"), _LOOK[method], strict=True))
 
 

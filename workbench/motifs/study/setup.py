@@ -36,7 +36,6 @@ class Scale:
     ablations: tuple[Case, ...]
     windows: tuple[str, ...]  # for the graph and motif of `one_percent`
     sizes: tuple[int, ...]
-    three_edge_graph: str
     largest_edges: int
     samples: int  # wherever their number is fixed
     repeats: int  # seeds, wherever an error is reported
@@ -59,7 +58,6 @@ _SCALES = {
         ablations=(Case(_SMALL, "M4-1", "1d"), Case(_SMALL, "path6", "1h")),
         windows=("1d", "4d"),
         sizes=(5_000, 20_000),
-        three_edge_graph=_SMALL,
         largest_edges=20_000,
         samples=30_000,
         repeats=1,
@@ -75,7 +73,6 @@ _SCALES = {
         ablations=_ablations(COLLEGE, EMAIL),
         windows=("1d", "3d", "1w", "2w", "4w"),
         sizes=(10_000, 100_000, 1_000_000),
-        three_edge_graph=COLLEGE,
         largest_edges=2_000_000,
         samples=300_000,
         repeats=3,
@@ -95,8 +92,7 @@ _SCALES = {
         ),
         ablations=_ablations(COLLEGE, EMAIL),
         windows=("1d", "3d", "1w", "2w", "4w", "16w"),
-        sizes=(10_000, 100_000, 1_000_000, 5_000_000),
-        three_edge_graph=EMAIL,
+        sizes=(10_000, 100_000, 1_000_000, 3_000_000),
         largest_edges=50_000_000,
         samples=500_000,
         repeats=3,
@@ -132,8 +128,8 @@ class Setup:
 
     def estimate(self, case: Case, rel_error: float, seed: int, **options: Any) -> Estimate:
         """By sampling alone, and from nothing but the graph's index."""
-        graph, quiet = self.graphs[case.graph], {"exact_fallback": False, "progress": False}
-        return estimate(graph, case.motif, case.delta, rel_error, seed, **quiet | options)
+        options = {"exact_fallback": False, "progress": False, **options}
+        return estimate(self.graphs[case.graph], case.motif, case.delta, rel_error, seed, **options)
 
     def time_exact(self, case: Case, method: str, limit_s: float = math.inf) -> Exact:
         with Crew(time_limit_s=limit_s) as crew:

@@ -12,7 +12,7 @@ from workbench.core.timing import compare
 from workbench.motifs.exact import count
 from workbench.motifs.graph import TemporalGraph
 from workbench.motifs.patterns import parse_motif
-from workbench.motifs.study.setup import Case, Setup
+from workbench.motifs.study.setup import Setup
 
 SECOND_EDGES, THIRD_EDGES = ("21", "12", "20", "02", "10", "01"), ("01", "10", "02", "20", "12", "21")
 _GRID = [f"01 {second} {third}" for second, third in product(SECOND_EDGES, THIRD_EDGES)]
@@ -52,7 +52,7 @@ def _raphtory(graph: TemporalGraph) -> Callable[[], list[int]]:
 
 def three_edge_motifs(setup: Setup) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The counts within an hour, and the time for all 36. The two programs must agree on every count."""
-    case = Case(setup.scale.three_edge_graph, "", "1h")
+    case = setup.scale.heavy_tailed._replace(delta="1h")
     graph = setup.graphs[case.graph]
 
     def ours() -> list[int]:
