@@ -4,6 +4,9 @@ SCALE ?= quick
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 ORACLES := .venv/.oracles
+# Two folders of tests run at a time, so OpenMP's idle threads must sleep rather than spin.
+SUITES := $(sort $(dir $(wildcard tests/*/test_*.py))) "$(wildcard tests/test_*.py)"
+PYTEST := printf '%s\n' $(SUITES) | OMP_WAIT_POLICY=passive xargs -P 2 -L 1 $(BIN)/pytest
 
 .PHONY: reproduce lab test test-full lint install
 
@@ -14,10 +17,10 @@ lab: $(INSTALLED)
 	$(BIN)/workbench lab
 
 test: lint $(ORACLES)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: lint $(ORACLES)
-	$(BIN)/pytest -m "slow or not slow"
+	$(PYTEST) -m "slow or not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
