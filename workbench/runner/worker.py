@@ -18,6 +18,9 @@ from workbench.core.files import write_atomically
 from workbench.core.manifest import NOTEBOOK_NAME
 from workbench.runner.processes import end_marked
 
+# On a busy machine the kernel's socket callbacks can log a traceback although the run completes.
+_QUIET_SOCKETS = "__import__('logging').getLogger('tornado.general').setLevel('CRITICAL')"
+
 
 class _Files:
     """papermill's file access, made atomic and kept from formatting the braces in a path."""
@@ -66,7 +69,7 @@ def _execute(job: dict[str, Any]) -> str | None:
     """Run the notebook. Returns why it failed, or None."""
     files = _Files(job["source"], Path(job["folder"]) / NOTEBOOK_NAME)
     papermill_io.register("workbench:", files)
-    arguments = ["--HistoryManager.enabled=False"]
+    arguments = ["--HistoryManager.enabled=False", f"--InteractiveShellApp.exec_lines={_QUIET_SOCKETS}"]
     if Path("datasets/catalogue.csv").exists():  # importable from a checkout, it poses as Hugging Face's
         arguments.append("--InteractiveShellApp.ignore_cwd=True")
     try:
