@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from workbench import WorkbenchError
 from workbench.chunked import Encoder
-from workbench.chunked.text import model_files
+from workbench.chunked.text import lengths, model_files
 
 pytestmark = pytest.mark.filterwarnings("ignore:Text .* is longer")
 slow = pytest.mark.slow
@@ -289,6 +289,73 @@ def test_what_is_ignored_is_named(file, settings, named, folder, unchanged):
     change(folder / file, **settings)
     with pytest.warns(UserWarning, match=named):
         np.testing.assert_allclose(Encoder(folder).encode(TEXTS), unchanged, atol=5e-5)
+
+
+DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}}
+
+
+@pytest.mark.parametrize(
+    ("model", "config"),
+    [
+        ("BigBirdModel", {"block_size": 4, "num_random_blocks": 1}),
+        ("LlamaModel", DYNAMIC_ROPE | {"max_position_embeddings": 28}),
+    ],
+    ids=["sparse attention", "dynamic RoPE"],
+)
+def test_a_text_beyond_a_branch_on_the_length_is_refused(model, config, folder):
+    save_plain(folder, getattr(transformers, model), num_hidden_layers=1, **config)
+    change(folder / SETTINGS, max_seq_length=64)
+    assert_as_library(folder, ["a b", "a b " * 13])  # the 28 tokens up to which both keep to one side
+    encoder = Encoder(folder)
+    for call in (encoder.encode, encoder.feeds):
+        with pytest.raises(WorkbenchError, match=r"text of 42 tokens is too long .* changes its steps"):
+            call(["a", "a b " * 20])
+    change(folder / SETTINGS, processing_kwargs={"text": {"padding": "max_length"}})
+    with pytest.raises(WorkbenchError, match="processing_kwargs gives padding to 64"):
+        Encoder(folder).encode("a b " * 10)
+
+
+def test_a_long_limit_is_checked_only_as_far_as_the_texts_go_and_once(tmp_path, monkeypatch):
+    def compare(self, length):
+        compared.append(length)
+        original(self, length)
+
+    compared, original = [], lengths.LengthCheck._compare
+    monkeypatch.setattr(lengths.LengthCheck, "_compare", compare)
+    save_plain(tmp_path, max_position_embeddings=8192, num_hidden_layers=1)
+    assert_as_library(tmp_path, ["a", "a b " * 300])
+    Encoder(tmp_path).encode(["a b " * 290])
+    assert compared == [512, 602]
+
+
+def test_fixed_padding_is_refused_where_it_changes_the_result(folder, unchanged):
+    paddings = [{"padding": "max_length", "max_length": 64}, {"pad_to_multiple_of": 8}]
+    for padding in paddings:
+        change(folder / SETTINGS, processing_kwargs={"text": padding})
+        np.testing.assert_allclose(assert_as_library(folder), unchanged, atol=5e-5)
+    save_plain(folder, transformers.ConvBertModel, embedding_size=16, num_hidden_layers=1)
+    for padding in paddings:
+        change(folder / SETTINGS, processing_kwargs={"text": padding})
+        with pytest.raises(WorkbenchError, match="depend on padding, sets processing_kwargs"):
+            Encoder(folder)
+    change(folder / SETTINGS, processing_kwargs={"text": {"pad_to_multiple_of": 8, "padding": False}})
+    assert_as_library(folder, ["a b"])
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "cause"),
+    [
+        ("LongformerModel", {"attention_window": 16}, "longformer.* depends on the input's length"),
+        ("FNetModel", {}, "fnet.* operator 'aten::fft_fftn'"),
+    ],
+    ids=["Longformer", "FNet"],
+)
+def test_a_failed_export_names_its_cause_and_prints_nothing(model, config, cause, tmp_path, capfd):
+    save_plain(tmp_path, getattr(transformers, model), num_hidden_layers=1, **config)
+    capfd.readouterr()
+    with pytest.raises(WorkbenchError, match=cause):
+        Encoder(tmp_path)
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_scoring_head_is_not_dropped_in_silence(tmp_path):

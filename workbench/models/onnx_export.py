@@ -72,7 +72,7 @@ class _ValueWatch(TorchFunctionMode):
 
 
 @contextmanager
-def _exporting() -> Iterator[list[warnings.WarningMessage]]:
+def exporting() -> Iterator[list[warnings.WarningMessage]]:
     """Quietly, and without the fused attention that has no ONNX form."""
     fast_attention, logger = torch.backends.mha.get_fastpath_enabled(), logging.getLogger("torch.onnx")
     level, no_graph_dump = logger.level, mock.patch.object(torch._C, "_jit_onnx_log", create=True)
@@ -99,7 +99,7 @@ def export(module: nn.Module, call: Call, path: Path) -> Callable[[list[Tensor]]
         given = iter(tensors)
         return pytree.tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], structure)
 
-    with _exporting() as caught:
+    with exporting() as caught:
         args, kwargs = rebuild(tensors := copies())
         with _blamed(f"{type(module).__name__} does not run on these inputs"), _ValueWatch(tensors) as watch:
             results, packing = pytree.tree_flatten(module.eval()(*args, **kwargs))
@@ -144,8 +144,11 @@ def write_onnx(flat: nn.Module, copies: Callable[[], tuple[Tensor, ...]], path: 
     try:
         tracer: dict[str, Any] = {"dynamo": False} if has_choice else {}
         torch.onnx.export(traced, copies(), str(path), opset_version=_OPSET, **tracer, **options)
-    except RuntimeError:
+    except RuntimeError as error:
         if is_scripted or not has_choice:
             raise
         require("onnxscript", "onnx")
-        torch.onnx.export(flat, copies(), str(path), dynamo=True, verbose=False, **options)
+        try:
+            torch.onnx.export(flat, copies(), str(path), dynamo=True, verbose=False, **options)
+        except Exception as second:  # the tracer's error names the operator, and this one seldom does
+            raise error from second

@@ -2,10 +2,10 @@
 
 import inspect
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +14,24 @@ from workbench.chunked.prepared import inspect_model
 from workbench.chunked.text.model_files import files_key, refusal, shipped_onnx, weight_files
 from workbench.chunked.text.transformer import POOLED_OUTPUT, TOKEN_OUTPUT, Transformer
 from workbench.core.agreement import relative_error
-from workbench.core.errors import WorkbenchError
+from workbench.core.errors import WorkbenchError, first_line
 from workbench.core.extras import require
 from workbench.models.hub import quiet_transformers
 from workbench.models.runtimes import onnxruntime_session
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-_EXPORT_TOLERANCE = 1e-4
+TOLERANCE = 1e-4
+CHECKED_TOKENS = 15  # the longest text on which a new graph is tried
+_UNCHECKED = "unchecked"
 
 
-def onnx_graph(transformer: Transformer, has_type_ids: bool) -> Path:
+class Graph(NamedTuple):
+    path: Path
+    inputs: tuple[str, ...] = ()  # what the tokenizer gives the model
+    cache_entry: Path | None = None  # None where there is no PyTorch model to compare it with
+
+
+def onnx_graph(transformer: Transformer, has_type_ids: bool) -> Graph:
     """The model's own ONNX file, unless its weights give other results; or else our export of those."""
     folder = transformer.folder
     shipped, weights = shipped_onnx(folder), weight_files(folder)
@@ -36,14 +44,15 @@ def onnx_graph(transformer: Transformer, has_type_ids: bool) -> Path:
         shipped = None
     if not weights:
         if shipped:
-            return shipped
+            return Graph(shipped)
         raise WorkbenchError(f"{folder} holds no model.onnx, model.safetensors or pytorch_model.bin.")
     files = {*weights, *folder.glob("*.safetensors"), *folder.glob("*.index.json"), folder / "config.json"}
     files |= {Path(__file__), *(inspect_model(shipped)[1] if shipped else ())}
     key = [files_key(files, ["torch", "transformers"]), transformer.config_changes, transformer.output]
     names = TOKEN_INPUTS if has_type_ids else TOKEN_INPUTS[:2]  # to some models, type 0 is not "no type"
     entry = cached_folder("exported", [key, names], lambda to: _export(transformer, names, shipped, to))
-    return shipped if shipped and not (entry / "model.onnx").is_file() else entry / "model.onnx"
+    path = shipped if shipped and not (entry / "model.onnx").is_file() else entry / "model.onnx"
+    return Graph(path, names, None if (entry / _UNCHECKED).exists() else entry)
 
 
 def _beside_its_weights(graph: Path) -> Path:
@@ -60,38 +69,46 @@ def _beside_its_weights(graph: Path) -> Path:
 
 
 def _export(transformer: Transformer, inputs: tuple[str, ...], shipped: Path | None, folder: Path) -> None:
-    """Writes nothing where the shipped graph will do."""
+    """Writes no graph where the shipped one will do."""
     torch = require("torch", "chunked")
-    from workbench.models.onnx_export import write_onnx
+    from workbench.models.onnx_export import exporting, write_onnx
 
-    # Layers missing from the file, such as an unused pooler, draw from the caller's random stream.
-    with quiet_transformers() as transformers, torch.random.fork_rng(devices=[]), torch.no_grad():
-        model = None
-        try:
-            model = _load(transformers, transformer)
-            names = [name for name in inputs if name in inspect.signature(model.forward).parameters]
-            traced = _by_position(model, names, transformer.output)
+    model = None
+    try:
+        with pytorch_model(transformer, inputs, "eager") as model, exporting():
             with suppress(Exception):
                 if shipped:
-                    return _check_graph(traced, names, shipped)
+                    return _check_graph(model, shipped)
             write_onnx(
-                traced,
-                lambda: tuple(torch.from_numpy(example_feed([12, 7])[name]) for name in names),
+                model,
+                lambda: tuple(torch.from_numpy(example_feed([12, 7])[name]) for name in model.names),
                 folder / "model.onnx",
-                input_names=names,
+                input_names=model.names,
                 output_names=[TOKEN_OUTPUT],
-                dynamic_axes={name: {0: "batch", 1: "length"} for name in (*names, TOKEN_OUTPUT)},
+                dynamic_axes={name: {0: "batch", 1: "length"} for name in (*model.names, TOKEN_OUTPUT)},
             )
-            _check_graph(traced, names, folder / "model.onnx")
-        except Exception as error:
-            if model is None and shipped:  # an architecture that transformers lacks
-                return None
-            raise WorkbenchError(
-                f"Cannot export the model in {transformer.folder} to ONNX: {error}"
-            ) from error
+            _check_graph(model, folder / "model.onnx")
+    except Exception as error:
+        if model is None and shipped:  # an architecture that transformers lacks
+            return (folder / _UNCHECKED).touch()
+        raise WorkbenchError(
+            f"Cannot export the model in {transformer.folder} ({transformer.config.get('model_type')}) "
+            f"to ONNX: {first_line(error)}"
+        ) from error
 
 
-def _load(transformers: Any, transformer: Transformer) -> Any:
+@contextmanager
+def pytorch_model(transformer: Transformer, inputs: tuple[str, ...], attention: str | None) -> Iterator[Any]:
+    """A module from the inputs that it has `names` for, in that order, to the tokens' states."""
+    torch = require("torch", "chunked")
+    # Layers missing from the file, such as an unused pooler, draw from the caller's random stream.
+    with quiet_transformers() as transformers, torch.random.fork_rng(devices=[]), torch.no_grad():
+        model = _load(transformers, transformer, attention)
+        names = [name for name in inputs if name in inspect.signature(model.forward).parameters]
+        yield _by_position(model, names, transformer.output)
+
+
+def _load(transformers: Any, transformer: Transformer, attention: str | None) -> Any:
     folder, changes = transformer.folder, transformer.config_changes
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     for name, value in changes.items():
@@ -103,7 +120,7 @@ def _load(transformers: Any, transformer: Transformer) -> Any:
     model, report = loader.from_pretrained(
         folder,
         config=config,
-        attn_implementation="eager",
+        attn_implementation=attention,
         dtype="float32",
         trust_remote_code=False,
         output_loading_info=True,
@@ -123,7 +140,7 @@ def _by_position(model: Any, names: list[str], output: tuple[str | int, ...]) ->
     class TokenStates(nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.model = model
+            self.model, self.names = model, names
 
         def forward(self, *inputs: Any) -> Any:
             states = self.model(**dict(zip(names, inputs, strict=True)), return_dict=True, **options)
@@ -134,28 +151,37 @@ def _by_position(model: Any, names: list[str], output: tuple[str | int, ...]) ->
     return TokenStates().eval()
 
 
-def example_feed(lengths: list[int], first_id: int = 5) -> dict[str, np.ndarray]:
+def example_feed(lengths: list[int], vocabulary_size: int = 0) -> dict[str, np.ndarray]:
     """A batch of tokens that any vocabulary has. A trace needs unequal lengths, or it drops the mask."""
     mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+    first_id = max(5, vocabulary_size // 4)  # lower ones can be untrained, which makes rounding errors grow
     ids = first_id + np.arange(mask.size, dtype=np.int64).reshape(mask.shape) % 11
     positions = 0 * mask + np.arange(max(lengths))
     return dict(zip((*TOKEN_INPUTS, "position_ids"), (ids, mask, 0 * mask, positions), strict=True))
 
 
-def _check_graph(traced: Any, names: list[str], graph: Path) -> None:
+def _check_graph(model: Any, graph: Path) -> None:
     """A trace can freeze a shape or a branch, so compare it with the model on other shapes."""
-    torch, session = require("torch", "chunked"), onnxruntime_session(graph, 1)
-    # The first ids can be untrained special tokens, on which rounding errors grow large.
-    first_id = max(5, getattr(traced.model.config, "vocab_size", 0) // 4)
-    for feed in (example_feed([3], first_id), example_feed([5, 15, 9], first_id)):
-        given: dict[str, np.ndarray] = {
-            name: feed[name].astype(dtype) for name, dtype in input_types(session).items()
-        }
-        (actual,) = session.run([token_output(session, graph)], given)
-        expected = traced(*(torch.from_numpy(feed[name]) for name in names)).numpy()
-        real = feed["attention_mask"] == 1
-        if (error := relative_error(actual[real], expected[real])) > _EXPORT_TOLERANCE:
-            raise WorkbenchError(f"the graph's outputs differ from the model's by {error:.1g}")
+    session = onnxruntime_session(graph, 1)
+    frozen = "its code depends on the input's length or values in a way that a trace freezes. On other texts"
+    for lengths in ([3], [5, CHECKED_TOKENS, 9]):
+        feed = example_feed(lengths, getattr(model.model.config, "vocab_size", 0))
+        expected, real = model_states(model, feed), feed["attention_mask"] == 1
+        try:
+            actual = graph_states(session, feed, graph)[real]
+        except Exception as failure:
+            raise WorkbenchError(f"{frozen} the graph fails.") from failure
+        if (error := relative_error(actual, expected[real])) > TOLERANCE:
+            raise WorkbenchError(f"{frozen} the outputs differ by {error:.1g}.")
+
+
+def model_states(model: Any, feed: dict[str, np.ndarray]) -> np.ndarray:
+    return model(*(require("torch", "chunked").from_numpy(feed[name]) for name in model.names)).numpy()
+
+
+def graph_states(session: Any, feed: dict[str, np.ndarray], graph: Path) -> np.ndarray:
+    given = {name: feed[name].astype(dtype) for name, dtype in input_types(session).items()}
+    return session.run([token_output(session, graph)], given)[0]
 
 
 def input_types(session: Any) -> Mapping[str, type]:

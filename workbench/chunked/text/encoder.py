@@ -15,6 +15,7 @@ from workbench.chunked.prepared import input_names
 from workbench.chunked.session import Session
 from workbench.chunked.text.conversion import input_types, onnx_graph, token_output
 from workbench.chunked.text.fusion import fused_graph
+from workbench.chunked.text.lengths import LengthCheck
 from workbench.chunked.text.model_files import model_folder
 from workbench.chunked.text.recipe import read_recipe
 from workbench.chunked.text.tokenizing import Tokenizer, Tokens
@@ -60,11 +61,14 @@ class Encoder:
             model_folder(hub_id_or_folder, with_weights=True)
         self._tokenizer = Tokenizer(transformer, max_length)
         self.max_length = self._tokenizer.max_length
-        self.onnx_path = onnx_graph(transformer, self._tokenizer.has_type_ids)
-        graph = fused_graph(self.onnx_path, transformer.heads)
-        self.session = _open_session(graph, cores, self._tokenizer.pad_id)
+        graph = onnx_graph(transformer, self._tokenizer.has_type_ids)
+        self.onnx_path = graph.path
+        self.session = _open_session(
+            fused_graph(graph.path, transformer.heads), cores, self._tokenizer.pad_id
+        )
         self._dtypes = input_types(self.session)
         self._outputs = [token_output(self.session, self.onnx_path)]
+        self._check_length = LengthCheck(transformer, self._tokenizer, graph, self.session)
 
     @cached_property
     def dimension(self) -> int:
@@ -126,7 +130,7 @@ class Encoder:
                         stacklevel=3,
                     )
                 try:
-                    block = self._embed(list(map(self._feed, tokenized)), prompt_tokens, policy)
+                    block = self._embed(self._feeds(tokenized), prompt_tokens, policy)
                 except WorkbenchError as error:
                     raise type(error)(f"Among the texts from number {done} on: {error}") from error
                 done += len(window)
@@ -136,7 +140,7 @@ class Encoder:
     def feeds(self, texts: Iterable[str]) -> list[dict[str, np.ndarray]]:
         """The texts tokenised, as feeds for `self.session`."""
         checked = [text for window in self._windows(texts) for text in window]
-        return list(map(self._feed, self._tokenizer(checked, self._recipe.prompt)))
+        return self._feeds(self._tokenizer(checked, self._recipe.prompt))
 
     def _embed(
         self, feeds: list[dict[str, np.ndarray]], prompt_tokens: int, policy: str | Policy = "auto"
@@ -149,6 +153,10 @@ class Encoder:
         pooled = np.zeros((len(feeds), len(vectors[0])), np.float32)
         pooled[filled] = vectors[: len(filled)] or 0
         return self._recipe.finish(pooled)
+
+    def _feeds(self, tokenized: list[Tokens]) -> list[dict[str, np.ndarray]]:
+        self._check_length(max((len(tokens.ids) for tokens in tokenized), default=0))
+        return list(map(self._feed, tokenized))
 
     def _feed(self, tokens: Tokens) -> dict[str, np.ndarray]:
         length = len(tokens.ids)

@@ -45,11 +45,16 @@ class Tokenizer:
 
         self.backend = _backend(saved, call.get("split_special_tokens", facts["split_special_tokens"]))
         self.pad_id: int = facts["pad_id"]
+        self.has_mask: bool = facts["has_mask"] or bool(call.get("return_attention_mask"))
         wants_types = call.get("return_token_type_ids")
         self.has_type_ids: bool = facts["has_type_ids"] if wants_types is None else wants_types
         self._special_ids = set(facts["special_ids"])
         self._adds_special = call.get("add_special_tokens", True)
-        self.max_length = self._length_limit(transformer, max_length, facts["max_length"])
+        limit = self._length_limit(transformer, max_length, facts["max_length"])
+        cuts = max_length is not None or call.get("truncation") not in (False, "do_not_truncate")
+        self.max_length = limit if cuts else _NO_LIMIT
+        self._pads_to = limit if call.get("padding") == "max_length" and limit < _NO_LIMIT else 0
+        self._multiple = (transformer.pads_always and call.get("pad_to_multiple_of")) or 1
         self.backend.enable_truncation(self.max_length, direction=facts["truncation_side"])
         uses_template = (
             facts["has_template"] if transformer.uses_template is None else transformer.uses_template
@@ -62,6 +67,10 @@ class Tokenizer:
         prompted = [prompt + text for text in texts]
         encodings = self.backend.encode_batch_fast(prompted, add_special_tokens=self._adds_special)
         return [Tokens(each.ids, each.type_ids, bool(each.overflowing)) for each in encodings]
+
+    def padded_length(self, length: int) -> int:
+        """What sentence-transformers would pad a lone text to."""
+        return -(-max(length, self._pads_to) // self._multiple) * self._multiple
 
     def prompt_tokens(self, prompt: str) -> int:
         """How many tokens at a text's start Pooling may leave out. In a chat template it leaves out none."""
@@ -77,8 +86,6 @@ class Tokenizer:
                     f"For this model max_length must be from {fewest} to {positions}, not {asked}."
                 )
             return int(asked)
-        if call.get("truncation") in (False, "do_not_truncate"):
-            return _NO_LIMIT
         is_set = "model_max_length" in transformer.tokenizer_options
         return call.get("max_length") or int(min(tokenizer_limit, _NO_LIMIT if is_set else positions))
 
@@ -163,6 +170,7 @@ def _save(transformer: Transformer, target: Path) -> None:
         "pad_id": tokenizer.pad_token_id or 0,
         "special_ids": tokenizer.all_special_ids,
         "has_type_ids": "token_type_ids" in expected,
+        "has_mask": "attention_mask" in expected,
         "has_template": tokenizer.chat_template is not None,
         **{
             name: getattr(tokenizer, name)

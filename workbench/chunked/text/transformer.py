@@ -69,7 +69,8 @@ class Transformer:
     @property
     def pads_always(self) -> bool:
         options = self.call_options
-        return options.get("padding") == "max_length" or bool(options.get("pad_to_multiple_of"))
+        pads = options.get("padding") not in (False, "do_not_pad")
+        return options.get("padding") == "max_length" or (pads and bool(options.get("pad_to_multiple_of")))
 
 
 def settings_files(folder: Path) -> list[Path]:
