@@ -5,10 +5,12 @@ import os
 import platform
 import py_compile
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,8 @@ def c_read(name):
     fd = libc.open(name.encode(), os.O_RDONLY)
     assert os.read(fd, 99)
     os.close(fd)
+def c_list(name):
+    assert libc.scandir(name.encode(), ctypes.byref(ctypes.c_void_p()), None, None) > 0
 def c_write(name, text):
     fd = libc.creat(name.encode(), 0o644)
     os.write(fd, text.encode())
@@ -47,6 +51,7 @@ FILES = {
     "read.sh": "cat a.txt",
     "../outside/far.py": "X = 1",
     "../outside/0.bin": "1",
+    "../table/year=1/0.bin": "1",
     "../home/.cache/huggingface/hub/models--a--b/refs/main": "1",
     "../home/.cache/tool/state": "1",
     "../env/site-packages/library/__init__.py": "",
@@ -129,6 +134,19 @@ READS = {
         "../home/.cache/huggingface/hub/models--a--b/refs/main",
     ),
     "absent: exists": ("Path('b.txt').exists()", "b.txt"),
+    "absent: lexists": ("os.path.lexists('b.txt')", "b.txt"),
+    "absent: access": ("os.access('b.txt', os.R_OK)", "b.txt"),
+    "absent: a glob's last part": ("import glob; glob.glob('*/m' + '.json')", "data/m.json"),
+    "absent: a shell's test": ("os.system('test -f b.txt')", "b.txt"),
+    "a shell's glob": ("os.system('cat *.%s' % 'txt')", "b.txt"),
+    "a shell's glob outside": ("os.system('cat ../table/*/*.%s' % 'bin')", "../table/year=1/0.bin"),
+    "a glob for a C library": ("query = 'from ../outside/*.bin'", "../outside/1.bin"),
+    "a folder that the code names": ("c_list('../table')", "../table/year=1/1.bin"),
+    "a folder that it checked": ("os.path.isdir('..' + os.sep + 'table')", "../table/year=1/0.bin"),
+    "C, in a listed folder that it writes to": (
+        "p = Path('..', 'outside'); [c_read(str(f)) for f in p.glob('*.bin')]; (p / 'sum.txt').touch()",
+        "../outside/0.bin",
+    ),
     "absent: open": (MAYBE.format("open('b.txt')"), "b.txt"),
     "absent: a folder": (MAYBE.format("os.listdir('more')"), "more/b.txt"),
     "absent: a module": (MAYBE.format("import tuned"), "tuned.py"),
@@ -142,6 +160,7 @@ READS = {
 }
 WATCHED_READS = {
     "C": ("c_read('data/%d.bin' % 0)", "data/0.bin"),
+    "a listing by C": ("c_list('data')", "data/1.bin"),
     "a shell script": ("os.system('sh read.sh')", "a.txt"),
     "an isolated child": (child("open('data/%d.bin' % 0).read()", "-I"), "data/0.bin"),
 }
@@ -158,7 +177,7 @@ def test_a_change_to_what_it_read_or_looked_for_counts(project, tmp_path, kind):
 
 
 def test_the_cause_is_named_and_only_content_counts(project):
-    project.run("import mine; open('a.txt').read(); os.path.exists('b.txt')")
+    project.run("import mine; open('a.txt').read(); os.path.exists('b.txt'); 4 // 2 * 3")
     assert project.runs[0]["code"]["file:mine.py"] == sha256_of(Path("mine.py"))
     assert project.runs[0]["data"] == {"file:a.txt": sha256_of(Path("a.txt"))}
     for name, text in {"notes.txt": "", "unused.py": "", "data/0.bin": "2", "a.txt": "1"}.items():
@@ -172,6 +191,12 @@ def test_the_cause_is_named_and_only_content_counts(project):
     assert project.change() == "a.txt changed"
     Path("a.txt").unlink()
     assert project.change() == "a.txt is gone"
+
+
+def test_a_star_in_a_python_childs_code_is_no_glob(project):
+    project.run(child("print(*range(2 * 3))"))
+    write("notes.txt")
+    assert project.change() is None
 
 
 def test_a_moved_project_is_fresh(project, tmp_path, monkeypatch):
@@ -191,6 +216,9 @@ def test_a_moved_project_is_fresh(project, tmp_path, monkeypatch):
         "os.path.exists('b.txt'); c_write('b.txt', '1')",
         "os.listdir('data'); c_write('data/1.bin', '1')",
         "os.listdir('data'); Path('data/1.bin').touch()",
+        "list(Path('data').glob('*.bin')); Path('data/1.bin').touch()",
+        "list(Path('data').glob('*.bin')); os.listdir('data'); Path('data/sum.txt').touch()",
+        "c_list('../table'); c_write('../table/year=%d/0.bin' % 1, '2')",
         "os.listdir('../outside'); c_write('../outside/1.bin', '1')",
         MAYBE.format("import tuned") + "\nc_write('tuned.py', 'X = 1')",
         pytest.param("c_read('a' + '.txt'); Path('a.txt').write_text('2')", marks=needs_inotify),
@@ -226,6 +254,9 @@ OWN = {
     "results in a listed folder": "os.listdir(); Path(f'result-{seed}').write_text(str(os.getpid()))",
     "a listed folder of results": "os.makedirs('data', exist_ok=True); os.listdir('data')\n"
     "open(f'data/{seed}', 'w')",
+    "a result beside globbed inputs": "import glob; glob.glob('data/*.bin'); open(f'data/{seed}.txt', 'w')",
+    "the same, by pathlib": "list(Path('data').rglob('*.bin')); open('data/sum.txt', 'w')",
+    "a named folder of results": "Path('../outside', f'{seed}.txt').write_text(str(os.getpid()))",
     "a walk into the runs": "[p.is_dir() for p in Path().rglob('*')]",
     "a folder for results, by parameter": "Path(folder, str(seed)).write_text(str(os.getpid()))",
     "a file for results, by parameter": "Path(file).write_text(str(os.getpid()))",
@@ -283,14 +314,57 @@ def test_many_files_and_large_ones_go_by_size_and_time(project, monkeypatch):
     assert project.change() == "a.txt changed"
 
 
-@pytest.mark.parametrize("name", ["WIDTH", "DEPTH", "OMP_NUM_THREADS"])
-def test_variables_that_its_code_names_and_thread_settings_count(project, monkeypatch, name):
+@pytest.mark.parametrize("folder", ["parts", "../parts"])
+def test_the_parts_of_a_parquet_folder_count(project, folder):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    Path(folder).mkdir()
+    parquet.write_table(pyarrow.table({"x": [1]}), f"{folder}/0.parquet")
+    assert project.run(f"import pyarrow.parquet as p; print(len(p.read_table({folder!r})))") == "1\n"
+    write("data/unrelated.bin")
+    assert project.change() is None
+    shutil.copy(f"{folder}/0.parquet", f"{folder}/1.parquet")
+    assert project.change() == f"the list of files in {folder} changed"
+    parquet.write_table(pyarrow.table({"x": [2]}), f"{folder}/0.parquet")
+    assert project.change() == f"{folder}/0.parquet changed"
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("name", ["rows", "../rows", "file:../rows?mode=rwc"])
+def test_rows_in_a_databases_log_count(project, name, is_open):
+    with closing(sqlite3.connect(name, uri=True)) as first:
+        first.executescript("pragma journal_mode=wal; create table t(a); insert into t values(1)")
+        if not is_open:
+            first.close()
+        code = f"import sqlite3; c = sqlite3.connect({name!r}, uri=True)\n"
+        assert project.run(code + "print(*c.execute('select * from t')); c.close()") == "(1,)\n"
+        assert project.change() is None
+        with closing(sqlite3.connect(name, uri=True)) as second:
+            second.executescript("insert into t values(2)")
+            assert "rows-wal" in project.change()
+
+
+@pytest.mark.parametrize(("old", "new", "rest"), [("data", "../outside", "0.bin"), ("a.txt", "mine.py", "")])
+def test_a_resolved_link_that_points_elsewhere_counts(project, old, new, rest):
+    Path("latest").symlink_to(old)
+    project.run(f"(Path('latest').resolve() / {rest!r}).read_text()")
+    assert project.change() is None
+    Path("latest").unlink()
+    Path("latest").symlink_to(new)
+    assert project.change() == "latest changed"
+
+
+def test_variables_that_its_code_reads_or_names_and_thread_settings_count(project, monkeypatch):
     write("mine.py", "import os; os.getenv('DEPTH')")
-    project.run("import mine; os.environ.get('WIDTH')")
+    write("../env/site-packages/library/__init__.py", "import os; os.getenv('UNRELATED')")
+    write("read.sh", "echo ${IN_SCRIPT}")
+    code = "import mine, library; os.environ.get('WIDTH'); os.getenv('size'.upper()); 'FLAG' in os.environ\n"
+    project.run(code + "os.path.expandvars('$' + 'ROOT'); os.system('sh read.sh $' + 'IN_SHELL')")
     monkeypatch.setenv("UNRELATED", "7")
     assert project.change() is None
-    monkeypatch.setenv(name, "7")
-    assert project.change() == f"{name} changed"
+    for name in ("WIDTH", "DEPTH", "SIZE", "FLAG", "ROOT", "IN_SHELL", "IN_SCRIPT", "OMP_NUM_THREADS"):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "7")
+            assert project.change() == f"{name} changed"
 
 
 @pytest.mark.parametrize("is_edited", [False, True])

@@ -1,11 +1,11 @@
-"""Writes down the paths that a Python process touches.
+"""Writes down the paths and environment variables that a Python process touches.
 
 A copy of this file is a run's `sitecustomize`, so it starts before any other code in the kernel and in the
 kernel's Python children. It therefore imports only the standard library. It notes a file's size and times
 and leaves the hashing to the runner, so that timed code does not wait for it.
 """
 
-# ruff: noqa: PTH100, PTH108, PTH110, PTH112, PTH118, PTH120, PTH123, PTH208
+# ruff: noqa: PTH100, PTH108, PTH110, PTH112, PTH113, PTH114, PTH118, PTH119, PTH120, PTH123, PTH208
 from __future__ import annotations
 
 import _thread
@@ -28,6 +28,9 @@ _NEVER_INPUTS = ("/site-packages/", "/dist-packages/", "/lib/python3", "/__pycac
 _SEARCHERS = ("importlib._bootstrap", "importlib.metadata.", "importlib_metadata.", "pkg_resources.")
 _SEARCHING_MODULES = ("linecache", "inspect", "site", "sysconfig", "workbench.core.provenance")
 _PATH_HELPERS = ("os", "genericpath", "posixpath", "pathlib", "glob", __name__)
+_VARIABLE_HELPERS = ("os", "posixpath", "collections", "string", __name__)
+_GLOBBERS = ("_iglob", "_select_from", "select_wildcard", "select_recursive_step")  # in glob and pathlib
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "csh", "tcsh")
 _LARGEST_HASHED_BYTES = 2**26
 _stat = os.stat
 
@@ -51,16 +54,24 @@ def signature(path: str) -> str:
 
 
 def absolute(path: str) -> str:
-    return os.path.realpath(path) if ".." in path else os.path.abspath(path)
+    return os.path.realpath(path) if ".." in path else os.path.abspath(path).replace("//", "/")
+
+
+def _caller(helpers: tuple[str, ...] = _PATH_HELPERS) -> tuple[Any, set[str]]:
+    """The nearest frame outside these modules, and the names of the functions on the way there."""
+    frame: Any = sys._getframe()
+    functions = set()
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in helpers:
+        functions.add(frame.f_code.co_name)
+        frame = frame.f_back
+    return frame, functions
 
 
 def _is_a_search() -> bool:
-    frame: Any = sys._getframe()
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _PATH_HELPERS:
-        frame = frame.f_back
+    frame, _ = _caller()
     module = str(frame and frame.f_globals.get("__name__"))
     if module in ("shutil", "pkgutil"):
-        return frame.f_code.co_name.startswith(("which", "_access_check", "_rmtree", "extend_path"))
+        return frame.f_code.co_name.startswith(("which", "_access_check", "rmtree", "_rmtree", "extend_path"))
     return module in _SEARCHING_MODULES or f"{module}.".startswith(_SEARCHERS)
 
 
@@ -81,9 +92,12 @@ class _Tracer:
             "os.mkdir": self._make_folder,
             "os.remove": lambda path, folder_fd: self._write(path) if folder_fd == -1 else None,
             "os.rename": self._rename,
-            "sqlite3.connect": self._read,
+            "glob.glob": lambda pattern, _: self._glob(pattern),
+            "pathlib.Path.glob": lambda _, pattern: self._glob(pattern),
+            "pathlib.Path.rglob": lambda _, pattern: self._glob(pattern),
+            "sqlite3.connect": self._database,
             "ctypes.dlopen": lambda name: self._read(name) if "/" in os.fsdecode(name) else None,
-            "os.system": lambda command: self._command([command]),
+            "os.system": lambda command: self._command(["sh", command]),
             "os.exec": lambda program, words, *_: self._command([program, *words]),
             "os.posix_spawn": lambda program, words, *_: self._command([program, *words]),
             "subprocess.Popen": lambda program, words, *_: self._command([program, *words]),
@@ -93,27 +107,40 @@ class _Tracer:
             if event in handlers:  # all that the other events cost, such as each call of `id`
                 self._handle(handlers[event], *arguments)
 
-        def traced_stat(path: Any, *arguments: Any, **options: Any) -> os.stat_result:
-            if options.get("dir_fd") is None:
-                self._handle(self._look, path)
-            return _stat(path, *arguments, **options)
+        def get_variable(environment: Any, name: Any) -> Any:
+            self._handle(self._variable, name)
+            return plain_get_variable(environment, name)
 
         def get_code(loader: SourceFileLoader, name: str) -> Any:
             if self._handle(self._has_old_bytecode, loader.path):
                 return loader.source_to_code(loader.get_data(loader.path), loader.path)
             return plain_get_code(loader, name)
 
-        # `exists` and `is_file` raise no audit event.
-        traced_stat.__module__, traced_stat.__name__, traced_stat.__qualname__ = "os", "stat", "stat"
-        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            if _stat in supported:
-                supported.add(traced_stat)
-        os.stat = traced_stat
+        self._trace("stat", self._look)
+        self._trace("access", self._look)
+        self._trace("lstat", self._look_at_link)
+        plain_get_variable = os._Environ.__getitem__
+        os._Environ.__getitem__ = get_variable  # type: ignore[assignment]
         plain_get_code = SourceFileLoader.get_code
         SourceFileLoader.get_code = get_code  # type: ignore[assignment]
         sys.meta_path.insert(0, self)
         sys.addaudithook(hook)
         self._handle(self._note, "start", "")
+
+    def _trace(self, name: str, handler: Any) -> None:
+        """For the functions of `os` that raise no audit event."""
+        plain = getattr(os, name)
+
+        def traced(path: Any, *arguments: Any, **options: Any) -> Any:
+            if options.get("dir_fd") is None:
+                self._handle(handler, path)
+            return plain(path, *arguments, **options)
+
+        traced.__module__, traced.__name__, traced.__qualname__ = "os", name, name
+        for feature in ("dir_fd", "fd", "follow_symlinks", "effective_ids"):
+            if plain in (supported := getattr(os, f"supports_{feature}")):
+                supported.add(traced)
+        setattr(os, name, traced)
 
     def find_spec(self, name: str, folders: Any = None, target: Any = None) -> None:
         self._handle(self._import, name, folders)
@@ -168,6 +195,32 @@ class _Tracer:
         if (path := self._new("look", given)) and not _is_a_search():
             self._note("look", path, signature(path))
 
+    def _look_at_link(self, given: Any) -> None:
+        if "realpath" not in _caller()[1]:
+            self._look(given)
+        elif (path := self._new("link", given)) and os.path.islink(path) and not _is_a_search():
+            self._note("link", path)  # the run goes on with its target, and never names it again
+
+    def _database(self, given: Any) -> None:
+        name = os.fsdecode(given)
+        if name.startswith("file:"):
+            from urllib.parse import unquote, urlsplit
+
+            name = unquote(urlsplit(name).path)
+        self._read(name)
+        if os.path.isfile(name) and (log := self._new("read", f"{os.path.realpath(name)}-wal")):
+            self._read(log)  # the newest rows are in this write-ahead log
+            if (found := signature(log)) != ABSENT:
+                self._hash_before_it_is_lost(log, found)  # even a reader may change its times
+
+    def _variable(self, name: Any) -> None:
+        """Libraries ask for many variables that differ between terminals, so only the user's code counts."""
+        frame, _ = _caller(_VARIABLE_HELPERS)
+        source, package = frame.f_code.co_filename, frame.f_globals.get("__package__") or ""
+        is_library = source.startswith("<frozen") or any(part in source for part in _NEVER_INPUTS)
+        if not is_library and package.partition(".")[0] != "workbench":
+            self._note("variable", os.fsdecode(name).replace("\0", ""))
+
     def _write(self, given: Any) -> None:
         if path := self._new("write", given):
             self._note("write", path)
@@ -191,14 +244,26 @@ class _Tracer:
             self._note("make" if signature(path) == ABSENT else "write", path)
 
     def _list(self, given: Any) -> None:
-        if (path := self._new("list", "." if given is None else given)) and not _is_a_search():
-            if os.path.isdir(path):
+        if not (path := self._new("list in full", "." if given is None else given)):
+            return
+        if _is_a_search():
+            self._note("list in a search", path)
+        elif os.path.isdir(path):
+            if ("list", path) not in self._noted:
                 self._note("list", path, "/".join(os.listdir(path)))
-            else:
-                self._look(path)
+            if _caller()[1].isdisjoint(_GLOBBERS):
+                self._note("list in full", path)
+        else:
+            self._look(path)
+
+    def _glob(self, pattern: Any) -> None:
+        if not _is_a_search():
+            for part in os.fsdecode(pattern).replace("\0", "").replace("**/", "").split("/"):
+                self._note("pattern", part)
 
     def _command(self, words: list[Any]) -> None:
-        self._note("command", "\n".join(map(os.fsdecode, words)).replace("\0", ""))
+        is_shell = any(os.path.basename(os.fsdecode(word)) in _SHELLS for word in words)
+        self._note("shell" if is_shell else "command", "\n".join(map(os.fsdecode, words)).replace("\0", ""))
 
     def _import(self, name: str, folders: Any) -> None:
         if folders is not None:

@@ -1,6 +1,7 @@
 """Where a run's inputs may lie, and the paths that its parameters, code and commands name."""
 
-# ruff: noqa: PTH100, PTH109, PTH110, PTH111, PTH113, PTH118
+# ruff: noqa: PTH100, PTH109, PTH110, PTH111, PTH118, PTH120, PTH207
+import glob
 import os
 import re
 import sys
@@ -93,11 +94,32 @@ def paths_in_value(value: Any) -> Iterator[str]:
                 break
 
 
-def files_in_text(text: str) -> set[str]:
-    """The files that a line, a word or a quoted string of `text` names."""
+def paths_in_text(text: str) -> set[str]:
+    """The files and folders that a line, a word or a quoted string of `text` names."""
     pieces = {piece for pattern in _PATH_PATTERNS for piece in re.findall(pattern, text.replace("\0", ""))}
     paths = (os.path.expanduser(piece) for piece in pieces if "/" in piece or "." in piece)
-    return {absolute(path) for path in paths if os.path.isfile(path)}
+    return {absolute(path) for path in paths if os.path.exists(path)}
+
+
+def missing_files_in(command: str) -> set[str]:
+    """As in `test -f settings.json`."""
+    words = re.findall(r"(?<![^\s'\"=<])[~\w./][\w./+-]*\.[A-Za-z]\w*(?![^\s'\";])", command)
+    return {absolute(path) for path in map(os.path.expanduser, words) if not os.path.exists(path)}
+
+
+def globbed_folders(code: str, shell_code: str) -> Iterator[str]:
+    """The folders that a shell or a C library lists to expand patterns such as `data/*/*.csv`."""
+
+    def patterns(text: str) -> set[str]:
+        words = re.findall(r"[~\w./*?+\[\]-]+", text)
+        return {os.path.expanduser(word) for word in words if "*" in word or "?" in word}
+
+    # In code, most stars multiply.
+    in_code = (word for word in patterns(code) if re.search(r"\w/|\.\w", word) and any(glob.iglob(word)))
+    for pattern in {*in_code, *(word for word in patterns(shell_code) if word.strip("/*") or word == "*")}:
+        while glob.has_magic(pattern := os.path.dirname(pattern)):
+            yield from map(absolute, glob.iglob(f"{pattern}/"))
+        yield absolute(pattern)
 
 
 def tree(path: str) -> dict[str, str]:

@@ -1,12 +1,13 @@
 """Following one run, and telling its inputs from its own outputs when it has ended."""
 
-# ruff: noqa: PTH109, PTH110, PTH111, PTH114, PTH119, PTH120, PTH122
+# ruff: noqa: PTH109, PTH110, PTH111, PTH112, PTH114, PTH119, PTH120, PTH122
 import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,9 @@ from workbench.runner.studies import Study
 
 _MOST_HASHED_BYTES = 2**30  # in a run, smallest files first; the others are judged by size and time
 _MOST_FILES_BY_NAME = 200  # in a folder, with one suffix; more become one entry
-_VARIABLE = re.compile(r"""(?:environ(?:\.\w+)?|getenv)[\[(]\s*["'](\w+)|(\w+)["'] (?:not )?in os\.environ""")
+_VARIABLE = re.compile(r"""(?:(?:environ(?:\.\w+)?|getenv)[\[(]\s*["']|\$\{?)([A-Za-z_]\w*)""")
+_SHELLS_OWN_VARIABLES = {"_", "PWD", "OLDPWD", "SHLVL"}
+_LOG_SUFFIXES = {".db": "-wal", ".sqlite": "-wal", ".sqlite3": "-wal", ".duckdb": ".wal"}
 _LOST = "0 0 0"  # the signature of a file that was read out of the hook's sight, and has changed since
 
 
@@ -35,6 +38,14 @@ def _is_file(found: str) -> bool:
     return found not in (ABSENT, FOLDER, "")
 
 
+def _group(path: str) -> str:
+    return f"{os.path.dirname(path)}/*{os.path.splitext(path)[1]}"
+
+
+def _data_folder() -> str:
+    return absolute(os.path.expanduser(os.environ.get("WORKBENCH_DATA", "")))
+
+
 class Recorder:
     """Make one before the kernel starts, with `scratch` on its PYTHONPATH. Close its `watch` at the end."""
 
@@ -42,6 +53,7 @@ class Recorder:
         self._study, self._scratch, self._scope = study, scratch, places.scope(scratch, run_folder)
         self._out = absolute(str(run_folder.parents[1]))
         self._bookkeeping = tuple(f"{self._out}/{start}" for start in (f"{study.name}/", "sweeps/", "."))
+        self._never_inputs = (f"{PACKAGE_FOLDER}/", *self._bookkeeping)
         self._started_ns = run_folder.stat().st_ctime_ns  # by the file system's clock
         # By path, in order: "read", "watched" (read, says the watch), "look" or "write", and the signature.
         self._events: dict[str, list[tuple[str, str]]] = defaultdict(list)
@@ -81,10 +93,12 @@ class Recorder:
         written |= self._notes["make"].keys()
         unlisted = {*self._left_out_of_listings(written), f"{self._out}/sweeps"}
         written |= self.watch.written_first
-        code = self._users_code()
-        self._add_unseen_reads(manifest, code, {parent for path in written for parent in _parents(path)})
+        code, commands = self._users_code(".py"), "\n".join([*self._notes["command"], *self._notes["shell"]])
+        self._add_unseen_listings(f"{code}\n{commands}", written)
+        self._add_unseen_reads(manifest, code, commands, written)
         files, outputs = self._inputs_and_outputs(manifest)
         groups = self._take_groups(files, written)
+        files = {path: signature(path) for path in self._notes["link"].keys() - written} | files
         files, outputs = self._hashed(files), self._hashed(outputs)
         unlisted.update(outputs)
         listings = {
@@ -100,7 +114,8 @@ class Recorder:
         by_path = {"files": files, "groups": groups, "listings": listings, "outputs": outputs}
         search_path = states.search_path()
         added = [folder for folder in self._notes["search"] if folder not in search_path]
-        variables = sorted({"".join(names) for names in _VARIABLE.findall(code)})
+        in_text = _VARIABLE.findall(f"{self._users_code('.py', '.sh')}\n{commands}")
+        variables = sorted({*self._notes["variable"], *in_text} - _SHELLS_OWN_VARIABLES)
         manifest["inputs"] = {
             **{
                 kind: dict(sorted((places.name_of(path, roots), state) for path, state in found.items()))
@@ -134,8 +149,13 @@ class Recorder:
     def _left_out_of_listings(self, written: set[str]) -> Iterator[str]:
         """Its own files, except in a folder of inputs that it listed, where the next run would find them."""
         for path in written:
-            folder = os.path.dirname(path)
-            if folder == os.getcwd() or folder in written or folder not in self._notes["list"]:
+            folder, name = os.path.split(path)
+            is_left_out = folder == os.getcwd() or folder in written or folder not in self._notes["list"]
+            if is_left_out or not (
+                folder in self._notes["list in full"]
+                or os.path.isdir(path)
+                or any(fnmatch(name, pattern) for pattern in self._notes["pattern"])
+            ):
                 yield path
 
     def _take_packages(self, manifest: Manifest) -> dict[str, str]:
@@ -154,15 +174,44 @@ class Recorder:
                     hashes[package.name] = CHANGED
         return hashes
 
-    def _users_code(self) -> str:
+    def _users_code(self, *suffixes: str) -> str:
         sources = [self._study.code]
         for path, events in self._events.items():
-            if path.endswith(".py") and events[0][0] != "write" and not path.startswith(f"{PACKAGE_FOLDER}/"):
+            if (
+                path.endswith(suffixes)
+                and events[0][0] != "write"
+                and not path.startswith(f"{PACKAGE_FOLDER}/")
+            ):
                 with suppress(OSError):
                     sources.append(Path(path).read_text(errors="replace"))
         return "\n".join(sources)
 
-    def _add_unseen_reads(self, manifest: Manifest, code: str, output_folders: set[str]) -> None:
+    def _add_unseen_listings(self, code: str, written: set[str]) -> None:
+        """What a C library or another program listed, or could have where the watch does not reach."""
+        # Every process lists the working folder, in search of modules.
+        watched = self.watch.listed - self._notes["list in a search"].keys() - {os.getcwd()}
+        self._add_listings([*watched, *places.globbed_folders(code, "\n".join(self._notes["shell"]))])
+        broad = {parent for start in (*self._scope, f"{_data_folder()}/") for parent in _parents(start)}
+        met = {*self._events, *self._listed_paths(but={"/", *broad})}
+        entered = {parent for path in (*met, *self._notes["list"]) for parent in _parents(path)}
+        # A folder that Python met and did not enter was probably handed to a library.
+        folders = (met - entered) | places.paths_in_text(code)
+        for root in folders - {"/", *broad, *written, *self.watch.folders.values()}:
+            if os.path.isdir(root) and self._is_worth_watching(root) and not self._is_in_own_folder(root):
+                self._add_listings(filter(os.path.isdir, places.tree(root)))
+
+    def _add_listings(self, folders: Iterable[str]) -> None:
+        for folder in set(folders) - self._notes["list"].keys():
+            if counts(folder, self._scope) and not f"{folder}/".startswith(self._never_inputs):
+                old = (n for n in states.names_in(folder) if not self._is_new(signature(f"{folder}/{n}")))
+                self._notes["list"][folder] = "/".join(self.watch.names_at_start.get(folder, old))
+
+    def _listed_paths(self, but: set[str]) -> Iterator[str]:
+        for folder, names in self._notes["list"].items():
+            if folder not in but:
+                yield from (f"{folder}/{name}" for name in names.split("/") if name and name[0] != ".")
+
+    def _add_unseen_reads(self, manifest: Manifest, code: str, commands: str, written: set[str]) -> None:
         """What a C library or another program read, or could have read where the watch does not reach."""
         for path in self.watch.read - self.watch.written_first:
             if "read" not in dict(self._events.get(path, ())):
@@ -170,21 +219,21 @@ class Recorder:
                 self._events[path].insert(
                     0, ("watched", _LOST if found == ABSENT or self._is_new(found) else found)
                 )
-        listed = (
-            f"{folder}/{name}"
-            for folder, names in self._notes["list"].items()
-            if folder not in output_folders and folder != os.getcwd()
-            for name in names.split("/")
-            if name and name[0] != "."
-        )
+        output_folders = {parent for path in written for parent in _parents(path)}
+        output_groups = set(map(_group, written))  # where the sweep's other runs leave theirs
+        listed = (path for path in self._listed_paths(but={os.getcwd()}) if _group(path) not in output_groups)
         watched = set(self.watch.folders.values())
         named = {
-            path for path in {*listed, *places.files_in_text(code)} if os.path.dirname(path) not in watched
+            path for path in {*listed, *places.paths_in_text(code)} if os.path.dirname(path) not in watched
         }
-        for path in named | places.files_in_text("\n".join(self._notes["command"])):
+        named |= places.paths_in_text(commands)
+        logs = {path + end for path in named if (end := _LOG_SUFFIXES.get(os.path.splitext(path)[1]))}
+        looked_for = logs | places.missing_files_in("\n".join(self._notes["shell"]))
+        for path in named | looked_for:
             is_wanted = counts(path, self._scope) or path.startswith(os.path.expanduser("~/."))
-            is_ours = path.startswith((f"{PACKAGE_FOLDER}/", *self._bookkeeping))
-            if is_wanted and not is_ours and _is_file(found := signature(path)) and not self._is_new(found):
+            found = signature(path)
+            is_input = path in looked_for or (_is_file(found) and not self._is_new(found))
+            if is_wanted and is_input and not path.startswith(self._never_inputs):
                 self._events.setdefault(path, [("look", found)])
         for name in manifest["data"]:  # what our readers opened counts wherever it lies
             if name.startswith("file:") and _is_file(found := signature(path := absolute(name[5:]))):
@@ -207,7 +256,7 @@ class Recorder:
         A file that changed after the run began, and before it was read, is taken as an output: a C library
         writes unseen. A sweep notices a later edit to it all the same.
         """
-        data_folder = absolute(os.path.expanduser(os.environ.get("WORKBENCH_DATA", "")))
+        data_folder = _data_folder()
         datasets = (dataset for name, dataset in catalogue().items() if name in manifest["data"])
         catalogued = {f"{data_folder}/{file.path}" for dataset in datasets for file in dataset.files}
         folders = (os.getcwd(), os.path.expanduser("~"), data_folder, self._out, *self._notes["list"])
@@ -231,13 +280,10 @@ class Recorder:
         return inputs, outputs
 
     def _take_groups(self, files: dict[str, str], written: set[str]) -> dict[str, str]:
-        def pattern(path: str) -> str:
-            return f"{os.path.dirname(path)}/*{os.path.splitext(path)[1]}"
-
-        members, groups, with_outputs = defaultdict(list), {}, set(map(pattern, written))
+        members, groups, with_outputs = defaultdict(list), {}, set(map(_group, written))
         for path, found in files.items():
             if _is_file(found) and found == signature(path):
-                members[pattern(path)].append(path)
+                members[_group(path)].append(path)
         for group, paths in members.items():
             if len(paths) > _MOST_FILES_BY_NAME and group not in with_outputs:
                 groups[group] = states.group_state(group)
@@ -251,10 +297,9 @@ class Recorder:
         hashes, hashed_bytes = {}, 0
         for path in sorted(sizes, key=sizes.__getitem__):
             found, hashed_bytes = signatures[path], hashed_bytes + sizes[path]
-            hashes[path] = (
-                states.file_state(path, hashed_bytes > _MOST_HASHED_BYTES) if _is_file(found) else found
-            )
-            if _is_file(found) and found != signature(path):
+            is_as_met = found == signature(path)
+            hashes[path] = states.file_state(path, hashed_bytes > _MOST_HASHED_BYTES) if is_as_met else found
+            if _is_file(found) and found != signature(path):  # also if it changed while it was hashed
                 hashes[path] = self._notes["hash"].get(f"{found} {path}", CHANGED)
         return hashes
 

@@ -1,6 +1,6 @@
 """What an input holds now, as text to compare."""
 
-# ruff: noqa: PTH110, PTH113, PTH118, PTH119, PTH122, PTH202, PTH204, PTH208
+# ruff: noqa: PTH110, PTH113, PTH114, PTH115, PTH118, PTH119, PTH122, PTH202, PTH204, PTH208
 import os
 import sys
 from collections.abc import Collection, Iterable
@@ -20,6 +20,8 @@ STAMP = "stamp:"  # starts a hash of sizes and times, which stands for content t
 
 def file_state(path: str, by_stamp: bool = False) -> str:
     found = signature(path)
+    if found == FOLDER and os.path.islink(path):
+        return f"link:{hash_of(os.readlink(path))}"
     if found in (ABSENT, FOLDER):
         return found
     if not by_stamp:

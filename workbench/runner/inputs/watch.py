@@ -1,4 +1,4 @@
-"""Sees what C libraries and other programs read below the working folder, through Linux's inotify."""
+"""Sees what C libraries and other programs read and list below the working folder, by Linux's inotify."""
 
 # ruff: noqa: PTH118
 import ctypes
@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-_READ = 0x1 | 0x10  # IN_ACCESS, and IN_CLOSE_NOWRITE for a file that was mapped
+_ACCESS = 0x1
+_READ = _ACCESS | 0x10  # with IN_CLOSE_NOWRITE for a file that was mapped
 _WRITTEN = 0x2 | 0x80 | 0x100  # IN_MODIFY, IN_MOVED_TO, IN_CREATE
 _IS_FOLDER = 0x4000_0000
 # People open these while a run goes on. The hook sees those that Python reads.
@@ -27,6 +28,8 @@ class Watch:
         self.read: set[str] = set()
         self.written_first: set[str] = set()
         self.folders: dict[int, str] = {}
+        self.names_at_start: dict[str, list[str]] = {}  # by folder
+        self.listed: set[str] = set()
         self._fd = -1
         if sys.platform == "linux":
             libc = ctypes.CDLL(None)
@@ -39,8 +42,10 @@ class Watch:
                     with suppress(OSError):
                         entries = list(os.scandir(folder))
                         names += len(entries)
+                        self.names_at_start[folder] = [entry.name for entry in entries]
                         waiting += filter(is_wanted, (entry.path for entry in entries if entry.is_dir()))
                     self.collect()  # or the listing's own events would fill the queue
+            self.listed.clear()
 
     def collect(self) -> None:
         """Take the events so far. The system drops those beyond 16,384, so call it often."""
@@ -50,7 +55,9 @@ class Watch:
                 number, mask, _, length = _EVENT.unpack_from(events, start)
                 start += _EVENT.size + length
                 name = os.fsdecode(events[start - length : start].rstrip(b"\0"))
-                if name and not name.startswith(".") and not mask & _IS_FOLDER:
+                if not name and mask & _ACCESS:
+                    self.listed.add(self.folders[number])
+                elif name and not name.startswith(".") and not mask & _IS_FOLDER:
                     path = os.path.join(self.folders[number], name)
                     if mask & _READ and not name.endswith(_DOCUMENTS):
                         self.read.add(path)
