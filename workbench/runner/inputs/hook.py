@@ -120,7 +120,7 @@ class _Tracer:
         self._trace("access", self._look)
         self._trace("lstat", self._look_at_link)
         plain_get_variable = os._Environ.__getitem__
-        os._Environ.__getitem__ = get_variable  # type: ignore[assignment]
+        os._Environ.__getitem__ = get_variable  # type: ignore[method-assign]
         plain_get_code = SourceFileLoader.get_code
         SourceFileLoader.get_code = get_code  # type: ignore[assignment]
         sys.meta_path.insert(0, self)
