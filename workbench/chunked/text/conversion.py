@@ -180,7 +180,7 @@ def model_states(model: Any, feed: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def graph_states(session: Any, feed: dict[str, np.ndarray], graph: Path) -> np.ndarray:
-    given = {name: feed[name].astype(dtype) for name, dtype in input_types(session).items()}
+    given: dict[str, Any] = {name: feed[name].astype(dtype) for name, dtype in input_types(session).items()}
     return session.run([token_output(session, graph)], given)[0]
 
 
