@@ -144,11 +144,9 @@ def write_onnx(flat: nn.Module, copies: Callable[[], tuple[Tensor, ...]], path: 
     try:
         tracer: dict[str, Any] = {"dynamo": False} if has_choice else {}
         torch.onnx.export(traced, copies(), str(path), opset_version=_OPSET, **tracer, **options)
-    except RuntimeError as error:
-        if is_scripted or not has_choice:
+    except RuntimeError:
+        # The newer exporter cannot match dynamic axes to forward(*tensors), and would hide the real cause.
+        if is_scripted or not has_choice or "dynamic_axes" in options:
             raise
         require("onnxscript", "onnx")
-        try:
-            torch.onnx.export(flat, copies(), str(path), dynamo=True, verbose=False, **options)
-        except Exception as second:  # the tracer's error names the operator, and this one seldom does
-            raise error from second
+        torch.onnx.export(flat, copies(), str(path), dynamo=True, verbose=False, **options)
