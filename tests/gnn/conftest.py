@@ -59,6 +59,7 @@ def assert_matches():
                 # The floor is for gradients that are zero in exact arithmetic.
                 scale = max(float(wanted.detach().nan_to_num().abs().max()), 0.1) if wanted.numel() else 1
                 torch.testing.assert_close(got, wanted, rtol=0, atol=rtol * scale, equal_nan=True)
+                assert got.is_contiguous() or not wanted.is_contiguous()  # or `view` would fail on ours alone
         return report
 
     return check

@@ -237,7 +237,13 @@ def linear_parts(linear: Any, x: Features, inputs: int = 1) -> tuple[Tensor, Ten
     weight = linear.weight
     require(type(weight) in PLAIN_TENSORS and weight.numel(), "a linear part is uninitialised or empty")
     checked_weight(weight, x, (weight.shape[0], inputs * shape_of(x)[1]))
-    return weight.t(), checked_bias(linear.bias, x, weight.shape[0])
+    return _with_contiguous_gradient(weight).t(), checked_bias(linear.bias, x, weight.shape[0])
+
+
+def _with_contiguous_gradient(tensor: Tensor) -> Tensor:
+    """For a tensor that we transpose. Flattening is free, and its backward pass undoes the transposition."""
+    is_wanted = torch.is_grad_enabled() and tensor.requires_grad and tensor.is_contiguous()
+    return tensor.view(-1).view_as(tensor) if is_wanted else tensor
 
 
 def bias_free(linear: Any, x: Features) -> Tensor:
@@ -278,4 +284,4 @@ def dropout_mask(structure: Structure, heads: int, like: Tensor, rate: float) ->
 def score_weight(as_source: Tensor, as_target: Tensor, x: Features, heads: int, width: int) -> Tensor:
     """Attention's two vectors (1 x heads x width) as the IR's `a`."""
     vectors = [checked_weight(vector, x, (1, heads, width)) for vector in (as_source, as_target)]
-    return torch.cat(vectors).permute(2, 1, 0).reshape(width, 2 * heads)
+    return _with_contiguous_gradient(torch.cat(vectors)).permute(2, 1, 0).reshape(width, 2 * heads)
