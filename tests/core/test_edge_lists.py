@@ -97,7 +97,44 @@ PATH = [(5, 6), (6, 7)]
         ("5;6;1.234,5\n6;7;2\n", [(5, 6, 1234.5), (6, 7, 2)]),
         ('5,6,"1,234.5"\n6,7,2\n', [(5, 6, 1234.5), (6, 7, 2)]),
         ("Exported:,2024-01-31\n\n5,6\n6,7\n", PATH),
+        # Delimiters inside ids
+        ("TP53|71,DB1|41\nTP53|71,DB2|12\n", [("TP53|71", "DB1|41"), ("TP53|71", "DB2|12")]),
+        ("Doe, J|Roe, K|3\nLee, A|Wu, X|4\n", [("Doe, J", "Roe, K", 3), ("Lee, A", "Wu, X", 4)]),
+        ('"Doe, J" "Roe, K"\n"Roe, K" "Wu, X"\n', [("Doe, J", "Roe, K"), ("Roe, K", "Wu, X")]),
+        ('"";"a";"b";"weight"\n"1";"p|1|x";"p|2|x";0,5\n', [("p|1|x", "p|2|x", 0.5)]),
+        ("% asym\n5 6\t1\n6 7\t2\n", [(5, 6, 1), (6, 7, 2)]),
+        ("555 12\t555 34\n555 56\t555 12\n", [("555 12", "555 34"), ("555 56", "555 12")]),
+        ('"from"\t"to"\n"1"\t"The \\"Rock\\""\t"Ann"\n', [('The "Rock"', "Ann")]),
+        ('from,to\n"C:\\a\\","C:\\b\\"\n', [("C:\\a\\", "C:\\b\\")]),
+        ("source,target\n+1,1\n+2,2\n", [("+1", "1"), ("+2", "2")]),
+        ("5,6,+1\n6,7,-1\n", [(5, 6, 1), (6, 7, -1)]),
+        # Names that are known in part, or belong together
+        ("target_gene,source_gene\n6,5\n7,6\n", PATH),
+        (":END_ID(P),:START_ID(P)\n6,5\n7,6\n", PATH),
+        ("# weight a b\n2 5 6\n3 6 7\n", [(5, 6, 2), (6, 7, 3)]),
+        ("# sorted by source\n5 6 2\n6 7 3\n", [(5, 6, 2), (6, 7, 3)]),
+        ("origin,dest,source\n5,6,bts\n6,7,bts\n", PATH),
+        ("source,origin,target\n5,bts,6\n6,bts,7\n", PATH),
+        ("u,v,source\n5,6,osm\n6,7,survey\n", PATH),
+        ("from,to,source\n5,6,osm\n6,7,survey\n", PATH),
+        ("source_name,target_name,source_id\na,b,1\n", [("a", "b")]),
+        (",a,b\n0,5,6\n1,6,7\n0,7,5\n", [*PATH, (7, 5)]),
+        # Rows that look like comments, and what is drawn around a table
+        ("source,target,weight\n% fat,bmi,5\nbmi,age,2\n", [("% fat", "bmi", 5), ("bmi", "age", 2)]),
+        ('source,target\n"# of users",b\nb,c\n', [("# of users", "b"), ("b", "c")]),
+        ("source,target\n# of users,b\nb,# of users\n", [("# of users", "b"), ("b", "# of users")]),
+        ("5 6\n#3 4\n6 7\n", PATH),
+        ("#3,#4\n#4,#5\n", [("#3", "#4"), ("#4", "#5")]),
+        ("who  whom\n---  ----\nann  bob\n", [("ann", "bob")]),
+        ("| source | target |\n|:---|---:|\n| 5 | 6 |\n| 6 | 7 |\n", PATH),
+        (" source | target \n--------+--------\n      5 |      6\n      6 |      7\n(2 rows)\n\n", PATH),
+        (
+            "+---+---+\n| a | b |\n+---+---+\n| 5 | 6 |\n| 6 | 7 |\n+---+---+\n2 rows in set (0.00 sec)\n",
+            PATH,
+        ),
+        ("Edge list\n---------\n5 6\n6 7\n", PATH),
         # NetworkX's default
+        ("5 6 {'weight': np.float64(0.5)}\n", [(5, 6, 0.5)]),
         ("5 6 {}\n6 7 {}\n", PATH),
         ("5 6 {'weight': 0.5}\n6 7 {'weight': 2}\n", [(5, 6, 0.5), (6, 7, 2)]),
     ],
@@ -122,6 +159,10 @@ def test_the_right_edges(saved, text, edges):
         ("1.1,1.10\n1.10,1.2\n", "line 1: '1.1' .* text_ids=True"),
         ("1.0,2\n1.00,3\n", "line 1: '1.0' .* text_ids=True"),
         ("1.23457E+11,2\n1.23457E+11,3\n", "line 1: .* rounded"),
+        ("1.23E+11,2\n1.23E+11,3\n", "line 1: .* rounded"),
+        ("1.2345678901234568e+18,5\n", "line 1: .* rounded"),
+        ("user\tfriend\n2\t5\t6\n5\t6\t7\n", "line 1: one name fewer"),
+        ("# weight regulator gene\n2 5 6\n3 6 7\n", "may name the columns"),
         ("[1, 2]\n[2, 3]\n", "JSON"),
         (json.dumps([[i, i + 1] for i in range(10_000)]), "JSON"),
         ('<?xml version="1.0"?>\n<graphml a="1">\n', "XML"),
@@ -137,7 +178,7 @@ def test_a_doubt_is_an_error(saved, text, cause):
 
 
 @pytest.mark.parametrize("read", [gnn_edges, motif_edges])
-@pytest.mark.parametrize("gap", ["NA", "#REF!"])
+@pytest.mark.parametrize("gap", ["NA", "#REF!", "\\N"])
 def test_a_gap_among_numbered_nodes_is_no_node(saved, read, gap):
     with pytest.raises(WorkbenchError, match="line 2"):
         read(saved(f"1,2,5\n2,{gap},6\n3,1,7\n"))
@@ -148,6 +189,50 @@ def test_header_settles_a_doubt(saved):
     assert [len(gnn_edges(path, header=header)) for header in (True, False)] == [2, 3]
     assert len(gnn_edges(saved("a,b\nc,d\n1,2\n2,3\n3,4\n"), header=True, text_ids=True)) == 4
     assert gnn_edges(saved("from,to\n9,5,6\n4,6,7\n"), header=True) == PATH
+    path = saved("# weight regulator gene\n2 5 6\n")
+    assert [gnn_edges(path, header=header) for header in (True, False)] == [[(5, 6, 2)], [(2, 5, 6)]]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "# t i j",
+        "# timestamp user item",
+        "time_sec,i,j",
+        "Time (s),i,j",
+        "block_timestamp,i,j",
+        "sent at,i,j",
+    ],
+)
+def test_a_time_that_comes_first_is_found_by_its_name(saved, header):
+    rows = "140,5,6\n160,6,7\n".replace(",", "," if "," in header else " ")
+    assert motif_edges(saved(f"{header}\n{rows}")) == [(5, 6, 140), (6, 7, 160)]
+
+
+@pytest.mark.parametrize(
+    ("names", "first", "second", "apart_s"),
+    [
+        ("day,time", "2024-01-31,13:05", "2024-02-01,13:10", 86_700),
+        ("call_date,time", "2024-01-31,13:05", "2024-02-01,13:10", 86_700),
+        ("date,start_time,end_time", "2024-01-31,03:05,04:00", "2024-01-31,13:05,13:06", 36_000),
+        ("date,hour", "2024-01-31,3", "2024-02-01,4", 90_000),
+        ("date,travel_time", "2024-01-31,03:05", "2024-02-01,13:05", 86_400),
+        ("day", "1706659200", "1706745600", 86_400),
+        ("time", "31-JAN-24 01.05.00.000000 PM", "01-FEB-24 01.05.01.000000 AM", 43_201),
+    ],
+)
+def test_every_part_of_a_time_counts(saved, names, first, second, apart_s):
+    graph = motifs.load_graph(saved(f"source,target,{names}\n1,2,{first}\n2,3,{second}\n"))
+    assert [motifs.count(graph, "01 12", f"{apart_s + more}s") for more in (-1, 0)] == [0, 1]
+
+
+def test_a_time_in_parts_that_make_no_date_is_refused(saved):
+    with pytest.raises(WorkbenchError, match=r"spreads the time over columns \(day, time"):
+        motifs.load_graph(saved("source,target,day,time\n1,2,1,13:05\n2,3,2,13:10\n"))
+
+
+def test_years_under_date(saved):
+    assert motif_edges(saved("source,target,date\n1,2,1995\n2,3,1996\n")) == [(1, 2, 1995), (2, 3, 1996)]
 
 
 @pytest.mark.parametrize("read", [gnn_edges, motif_edges])
@@ -193,6 +278,8 @@ def test_parquet(tmp_path):
         assert motif_edges(tmp_path / name) == [("1.1", "1.10", 10), ("1.10", "x", 20)]
     pd.DataFrame(np.array(PATH, np.uint32), index=[7, 3]).to_parquet(tmp_path / "unnamed.parquet")
     assert gnn_edges(tmp_path / "unnamed.parquet") == PATH
+    pd.DataFrame({"src": [b"\xff\x01", b"ann"], "dst": [b"ann", b"\xfe\x01"]}).to_parquet(tmp_path / "binary")
+    assert gnn_edges(tmp_path / "binary") == [("\\xff\x01", "ann"), ("ann", "\\xfe\x01")]
 
 
 @pytest.mark.parametrize("read", [gnn_edges, motif_edges])

@@ -12,7 +12,7 @@ import pandas as pd
 from packaging.version import Version
 
 from workbench.core import provenance
-from workbench.core.delimiters import Row, best_sample, error_at, is_comment, split_rows
+from workbench.core.delimiters import Row, best_sample, error_at, is_comment, marked_ids, split_rows
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import user_path
 from workbench.core.headers import HeaderFinder
@@ -22,9 +22,12 @@ from workbench.core.user_tables import Table, column_key, is_number
 __all__ = ["DelimitedTable", "column_key", "is_number", "parse_delimited", "read_delimited"]
 
 _SAMPLED_LINES = 1000
+_MOST_LINES_ABOVE_RULE = 10
 _CHUNK_ROWS = 50_000
 _JSON = re.compile(r"""\s*+([\[(][\[(\s]*+([{"']|-?[\d.]++\s*+,)|\{\s*+["'])""")
 _XML = re.compile(r"\s*+<(\?xml|!doctype|html)", re.IGNORECASE)
+_RULE = re.compile(r"(?=.*[-=]{3})[-=+|:,;\s]++")
+_ROW_COUNT = re.compile(r"\(\d+ rows?( affected)?\)|\d+ rows? (in set.*|selected\.)")
 _DIGITS_AND_GAPS = bytes.maketrans(b"23456789,;|\t\n", b"11111111     ")
 # Older pandas can be off in the last digit without this option, and newer pandas warns of it.
 _EXACT_FLOATS = {"float_precision": "round_trip"} if Version(pd.__version__) < Version("3.1") else {}
@@ -39,12 +42,15 @@ class _Layout:
     width: int
     names: list[str] | None
     text_ids: bool  # whether the first column holds text, which may then start like a comment
+    marked_ids: frozenset[str]
     repeats_header: bool  # whether a row that equals the header is one, as in files joined end to end
 
     def rows(self) -> Iterator[Row]:
         lines = enumerate(map(bytes.decode, io.BytesIO(self.body)), self.first_line)
         for line, fields in split_rows(self.path, lines, self.delimiter):
-            if fields[0][:1] in '"#%/' and is_comment(fields, self.delimiter, self.width, self.text_ids):
+            if fields[0][:1] in '"#%/' and is_comment(
+                fields, self.delimiter, self.width, self.text_ids, self.marked_ids
+            ):
                 continue
             if len(fields) > self.width:
                 raise error_at(self.path, line, f"{len(fields)} fields, where other rows have {self.width}")
@@ -98,20 +104,49 @@ def parse_delimited(
     has_tuple_ids = re.search(r"[)\]}] *[\t;|]", text[:1000])
     if _XML.match(text) or (_JSON.match(text) and not has_tuple_ids):
         raise WorkbenchError(f"{path} holds JSON or XML, not a table; save it as CSV.")
-    file = io.BytesIO(text.rstrip("\n\x1a").encode() + b"\n")
+    text, is_underlined = _without_rules(text.rstrip("\n\x1a"))
+    header = True if header is None and is_underlined else header
+    file = io.BytesIO(text.encode() + b"\n")
     sample = best_sample(path, _first_lines(file), known_names, min_columns)
-    finder = HeaderFinder(sample)
+    ids = marked_ids(text, sample.delimiter)
+    finder = HeaderFinder(sample, ids)
     names, first_line = finder.find(None if header is None else bool(header))
     file.seek(0)
     for _ in range(first_line - 1):
         file.readline()
     width = max(sample.width, len(names or ()))
     repeats = finder.is_no_data(names or [])
-    layout = _Layout(path, file.read(), first_line, sample.delimiter, width, names, finder.text_ids, repeats)
+    layout = _Layout(
+        path, file.read(), first_line, sample.delimiter, width, names, finder.text_ids, ids, repeats
+    )
     frame = _read_plain_numbers(layout)
     table = DelimitedTable(_read_rows(layout) if frame is None else frame, layout)
+    if names is None and header is not False:
+        table.comment_names = finder.words_of_last_comment(first_line)
     provenance.note_file(path)
     return table
+
+
+def _without_rules(text: str) -> tuple[str, bool]:
+    """Blanks what a database's shell draws around a table, and says whether that underlines a header."""
+    *lines, rest = text.split("\n", _MOST_LINES_ABOVE_RULE)
+    lines += rest.rsplit("\n", 3)
+    rules = [i for i, line in enumerate(lines) if _RULE.fullmatch(line)]
+    is_underlined = any(
+        0 < i < len(lines) - 1
+        and lines[i + 1].strip()
+        and not _ROW_COUNT.fullmatch(lines[i + 1])
+        and re.match(r"[\s|]*[^\W\d]", lines[i - 1])
+        and 1
+        < len(re.findall("-{2,}", lines[i]))
+        == len(re.split(r"\s*[|,;\t]\s*|\s+", lines[i - 1].strip("| ")))
+        for i in rules[:2]
+    )
+    for i in rules:
+        lines[i] = ""
+    if _ROW_COUNT.fullmatch(lines[-1]):
+        lines.pop()
+    return "\n".join(lines), is_underlined
 
 
 def _first_lines(file: io.BytesIO) -> dict[int, str]:
@@ -136,7 +171,13 @@ def _read_plain_numbers(layout: _Layout) -> pd.DataFrame | None:
         return None
     is_plain = frame.shape[1] == layout.width and all(dtype.kind in "if" for dtype in frame.dtypes)
     # Past 2**53 a float may be an integer that lost digits.
-    return frame if is_plain and (frame.select_dtypes(float).abs() < 2**53).all(axis=None) else None
+    if not is_plain or not (frame.select_dtypes(float).abs() < 2**53).all(axis=None):
+        return None
+    if b" +" in shapes:  # +1 is an id apart from 1
+        for column, text in layout.by_pandas(dtype=str).items():
+            if frame[column].dtype.kind == "i" and text.str.startswith("+").any():
+                frame[column] = text.str.strip()
+    return frame
 
 
 def _read_rows(layout: _Layout) -> pd.DataFrame:

@@ -1,9 +1,9 @@
-"""What tables of edges share: Parquet files, the columns of the source and the target, and node ids."""
+"""What tables of edges share: Parquet files and node ids."""
 
-from collections.abc import Hashable, Sequence
+import os
+from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -12,40 +12,13 @@ import pandas as pd
 from workbench.core import provenance, text_files
 from workbench.core.errors import WorkbenchError, first_line
 from workbench.core.extras import require
-from workbench.core.user_tables import Table, column_key
+from workbench.core.user_tables import Table
 
-
-def _spellings(stems: str, starts: str = "node", ends: str = "id node nodeid") -> set[str]:
-    return set(map("".join, product(["", *starts.split()], stems.split(), ["", *ends.split()])))
-
-
-_RARER = ("id", "id node nodeid account address name user ip index")
-# For the source and for the target, the names to look for, in turn.
-_END_NAMES = [
-    (_spellings(usual), _spellings(f"{usual} {rarer}", *_RARER), _spellings(letter))
-    for usual, rarer, letter in (
-        ("source src from sender", "origin initnode", "u"),
-        ("target dst dest destination to receiver", "tgt recipient termnode", "v"),
-    )
-]
-# These name the ends only together: alone, `start` may be a time and `row` a row's number.
-_PAIRS = (
-    (_spellings("start"), _spellings("end")),
-    (_spellings("1") - {"1"} | {"id1"}, _spellings("2") - {"2"} | {"id2"}),
-    ({"row"}, {"col"}),
-)
-END_NAMES: set[str] = set().union(
-    *_END_NAMES[0], *_END_NAMES[1], *(names for pair in _PAIRS for names in pair)
-)
 NOT_WHOLE = "is not a whole number; if it is a node, pass text_ids=True"
-_NO_ENTRY = ("", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!")
+_NO_ENTRY = ("", r"\N", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!")
 _MISSING_IDS = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "-")
 _WHOLE = r"0|-?[1-9][0-9]*"
 _FLOAT = r"-?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?"
-
-
-def named_keys(columns: Sequence[Hashable] | None) -> set[str]:
-    return {column_key(column) for column in columns or () if isinstance(column, str)}
 
 
 def is_parquet(path: Path) -> bool:
@@ -62,6 +35,7 @@ def read_parquet(path: Path) -> Table:
     """A file, or a folder of parts as Spark writes. An index that has a name is a column."""
     parquet, arrow = require("pyarrow.parquet", "parquet"), require("pyarrow", "parquet")
     try:
+        list(os.walk(path))  # pyarrow lists a folder unseen, and a sweep must notice a new part
         dataset = parquet.ParquetDataset(path.absolute())
         groups = [
             part.metadata.row_group(i)
@@ -83,17 +57,6 @@ def read_parquet(path: Path) -> Table:
     is_data = any(frame.index.names) or frame.index.dtype.kind in "mM"
     frame = frame.reset_index(drop=not is_data or frame.index.name in frame, allow_duplicates=True)
     return Table(frame, str(path), list(frame.columns))
-
-
-def find_ends(table: Table, start_and_end: bool = True) -> list[int | None]:
-    """The positions of the source and the target, where the header names them."""
-    if [key for key in table.keys if key in END_NAMES or key == "w"] == ["v", "w"]:
-        return [table.keys.index("v"), table.keys.index("w")]  # as in Sedgewick's books
-    ends = [next((i for i in map(table.find, names) if i is not None), None) for names in _END_NAMES]
-    for pair in _PAIRS[not start_and_end :]:
-        if ends == [None, None] and not any(names.isdisjoint(table.keys) for names in pair):
-            ends = [table.find(names) for names in pair]
-    return ends
 
 
 def node_ids(table: Table, columns: Sequence[int], text_ids: bool, sort: bool) -> tuple[np.ndarray, pd.Index]:
@@ -135,6 +98,8 @@ def _end(table: Table, column: int, role: str) -> pd.Series:
     if ids.dtype == object and (nested := ids.map(pd.api.types.is_list_like)).any():
         raise table.error(int(nested.to_numpy().argmax()), f"the {role} is a list, not an id")
     require_filled(table, column, role)
+    if ids.dtype == object and len(ids) and isinstance(ids.iloc[0], bytes):
+        return ids.str.decode("utf-8", "backslashreplace")
     if ids.dtype.kind == "f":
         inexact = (ids.abs() >= (2**53 if ids.dtype.itemsize >= 8 else 2**24)).to_numpy(bool)
         if inexact.any():
@@ -166,10 +131,12 @@ def _without_float_notation(table: Table, places: np.ndarray, written: pd.Index,
     plain[is_float] = [str(int(value)) for value in values]
     ids = pd.Index(plain, dtype=str)
     is_doubtful = np.zeros(len(ids), bool)
-    # 1.0 beside 1.00, 1e3 beside 1000, and a long id that a spreadsheet has cut to six digits
+    # 1.0 beside 1.00, 1e3 beside 1000, and a long id that a spreadsheet has cut short
     is_doubtful[is_float] = ids[is_float].duplicated(keep=False)
     is_doubtful |= is_float & written.str.contains(r"^[^.]*[eE][0-9]") & ids.duplicated(keep=False)
     is_doubtful |= written.str.fullmatch(r"[0-9]\.[0-9]{5}[eE]\+(0[6-9]|[1-9][0-9])")
+    is_doubtful |= written.str.fullmatch(r"[0-9](\.[0-9]{1,4})?E\+[1-9][0-9]")
+    is_doubtful[is_float] |= np.array([abs(value) >= 2**53 for value in values])
     if is_doubtful.any() and not text_ids:
         cause = (
             "may be a name, or a number that was rewritten or rounded; if it is a name, pass text_ids=True"

@@ -14,6 +14,9 @@ from workbench.core.user_tables import NUMBER, is_number
 _DATE = r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}([ T].*)?|.*\d:\d\d\b.*"
 _VALUE = re.compile(rf"{NUMBER}|0x[\da-f]+|{_DATE}", re.IGNORECASE)
 _HASH = re.compile(r"(?=.*\d)[\da-f]{6,}")  # some such ids are all digits
+_PROSE = re.compile(
+    r"by|of|in|is|the|and|per|with|edges|list|graph|network|data|\w{3,}ed|.*[:.=]|[\d\W]+", re.IGNORECASE
+)
 _MOST_TITLE_ROWS = 20  # that look like data
 
 
@@ -41,16 +44,20 @@ def _at(fields: list[str], columns: list[int]) -> list[str]:
 class HeaderFinder:
     """Works on `rows`, the sample less its comments. `start` is always a place in that list."""
 
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: Sample, marked_ids: Collection[str]) -> None:
         self.sample, self.width, self.is_spaced = sample, sample.width, sample.delimiter == " "
         full = [row for row in sample.plain if len(row) == self.width]
+        unmarked = [row for row in full if not re.fullmatch(r"#+\d+", row[0])]  # `#3 4` is switched off
+        full = unmarked if 2 * len(unmarked) > len(full) else full
         later = full[len(full) // 2 :]
         columns, half = list(zip(*later, strict=True)), len(later) / 2
         self.typed = [i for i, cells in enumerate(columns) if sum(map(_is_value, cells)) > half]
         self.dated = [i for i in self.typed if sum(map(is_number, columns[i])) < half]
         self.text_ids = 0 not in self.typed
         rows = [
-            row for row in sample.rows if not is_comment(row[1], sample.delimiter, self.width, self.text_ids)
+            row
+            for row in sample.rows
+            if not is_comment(row[1], sample.delimiter, self.width, self.text_ids, marked_ids)
         ]
         self.data = [row for row in rows if not self.typed or any(map(_is_value, _at(row[1], self.typed)))]
         self.last_line_of = {
@@ -74,6 +81,8 @@ class HeaderFinder:
             start -= 1
         if start and (self._has_row_names(start, header) or self._has_other_header(start, header)):
             return self._names_above(start, header), self._line(start)
+        if header and (names := self.words_of_last_comment(self._line(start))):
+            return names, self._line(start)
         if header and start < len(self.rows):
             return self.rows[start][1], self._line(start + 1)
         if not self.typed and start + 1 < len(self.rows) and not self._recurs(*self.rows[start]):
@@ -85,6 +94,17 @@ class HeaderFinder:
         values = {field for _, row in self.data if row != names for field in row}
         has_word = any(_is_word(cell) and cell not in values for cell in _at(names, self.typed))
         return has_word or not any(_is_vague(name) or name in values for name in names)
+
+    def words_of_last_comment(self, first_line: int) -> list[str]:
+        """Those of the comment above the data, if it has one for each column and a known name among them."""
+        above = [line for number, line in self.sample.lines.items() if number < first_line][-1:]
+        if not above or not MARKER.match(above[0]):
+            return []
+        text = MARKER.sub("", above[0]).strip()
+        words = [word.strip() for word in text.split(None if self.is_spaced else self.sample.delimiter)]
+        words = words if len(words) == self.width else text.split()
+        is_prose = any(_PROSE.fullmatch(word) for word in words)
+        return words if len(words) == self.width and self.sample.known_in(words) and not is_prose else []
 
     def _line(self, start: int) -> int:
         return self.rows[start][0] if start < len(self.rows) else max(self.sample.lines) + 1
@@ -253,10 +273,14 @@ class HeaderFinder:
         counts_on = counts and (len(labels) >= 10 or not self.is_spaced or bool(header))
         if (is_marked and (is_named or is_numbered)) or (counts and is_named) or (counts_on and has_known):
             return True
-        if (is_named or is_marked or counts_on) and not header:
+        # Once rows are filtered or sorted, their numbers have gaps. A title holds spaces or a capital.
+        are_labels = all(map(str.isidentifier, names)) and ", " not in self.sample.lines[line]
+        is_no_title = not self.is_spaced or (len(labels) >= 10 and names[0].islower())
+        may_have = is_named or is_marked or counts_on or (is_numbered and are_labels and is_no_title)
+        if may_have and not header:
             cause = "one name fewer than columns; add it, or pass header=True if the first holds row names"
             raise error_at(self.sample.path, line, cause)
-        return is_named or is_marked or counts_on
+        return may_have
 
 
 def _ends_unnamed(rows: list[list[str]], names: list[str]) -> bool:

@@ -21,6 +21,11 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def name_words(name: str) -> list[str]:
+    """The words of a column's name in lower case, as of `callTime` or `Time (min)`."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
 def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text) is not None
 
@@ -29,9 +34,14 @@ class Table:
     """Columns go by position from 0, as those of `frame` do."""
 
     points_may_group = False  # whether 2.000 may be two thousand
+    comment_names: Sequence[str] = ()  # of a comment that may or may not be the header
 
     def __init__(self, frame: pd.DataFrame, title: str, names: Sequence[Hashable] | None) -> None:
         self.frame, self.title = frame.set_axis(range(frame.shape[1]), axis=1), title
+        self.rename(names)
+
+    def rename(self, names: Sequence[Hashable] | None) -> None:
+        """Take `names` as the header."""
         self._names = None if names is None else list(names)
         self.keys = [column_key(str(name)) for name in self._names or []]
 
@@ -39,6 +49,10 @@ class Table:
     def names(self) -> list[str] | None:
         """The header, if there is one."""
         return None if self._names is None else list(map(str, self._names))
+
+    def words(self, column: int) -> list[str]:
+        """The `name_words` of a column, which may have no name."""
+        return name_words((self.names or [])[column]) if column < len(self.keys) else []
 
     def error(self, row: int, cause: str) -> WorkbenchError:
         """An error that says where `row` is."""
@@ -81,7 +95,10 @@ class Table:
             or not all(map(_is_index_name, self.keys[: column + 1]))
         ):
             return False
-        return values.is_unique if _UNNAMED.fullmatch(key) else bool((np.diff(values) == 1).all())
+        steps = np.diff(values) == 1
+        if _UNNAMED.fullmatch(key):  # joined tables count from 0 again
+            return values.is_unique or bool(steps.any() and (steps | (values.to_numpy()[1:] == 0)).all())
+        return bool(steps.all())
 
     def spare(self, taken: Collection[int | None], wanted: int) -> list[int]:
         """The columns left for `wanted` roles that no name settles, less empty ones and row numbers."""

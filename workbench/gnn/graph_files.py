@@ -17,16 +17,8 @@ from torch_geometric.data import Data
 
 from workbench.core import provenance
 from workbench.core.delimited import parse_delimited
-from workbench.core.edge_lists import (
-    END_NAMES,
-    NOT_WHOLE,
-    find_ends,
-    id_error,
-    is_parquet,
-    named_keys,
-    node_ids,
-    read_parquet,
-)
+from workbench.core.edge_columns import END_NAMES, find_ends, heed_comment, in_order, named_keys
+from workbench.core.edge_lists import NOT_WHOLE, id_error, is_parquet, node_ids, read_parquet
 from workbench.core.errors import WorkbenchError
 from workbench.core.text_files import MAX_TEXT_BYTES, read_text
 from workbench.core.user_tables import NUMBER, Table
@@ -36,7 +28,7 @@ _WEIGHTS = {"weight", "weights", "edgeweight"}
 _VAGUE_WEIGHTS = {"w", "value"}
 _DEFAULT_NAMES = (["v1", "v2", "v3"], ["x1", "x2", "x3"], ["0", "1", "2"])  # R's and pandas'
 _NPZ_NAMES = {"x": ("x", "node_features", "features"), "y": ("y", "node_labels", "labels", "target")}
-_NETWORKX_DATA = re.compile(r"[ \t,;|]\{(?:'weight': ([^,{}\n]+))?\}$", re.MULTILINE)
+_NETWORKX_DATA = re.compile(r"[ \t,;|]\{(?:'weight': (?:np\.\w+\()?([^,{}()\n]+)\)?)?\}$", re.MULTILINE)
 
 
 def read_graph_file(
@@ -77,6 +69,7 @@ def _tntp_table(text: str) -> str:
 
 def _positions(table: Table, path: Path) -> list[int]:
     """The source's column, the target's and perhaps the weight's. Position settles only what no name does."""
+    heed_comment(table, _WEIGHTS)
     ends, weight = find_ends(table), table.find(_WEIGHTS)
     if weight is None and table.frame.shape[1] > 2:
         weight = table.find(_VAGUE_WEIGHTS - {table.keys[end] for end in ends if end is not None})
@@ -90,6 +83,7 @@ def _positions(table: Table, path: Path) -> list[int]:
                 f"{path} has {table.frame.shape[1]} columns, and no header says which are the source and the "
                 "target. Name them, as in columns=(0, 1), or columns=(0, 1, 2) with a weight."
             )
+        spare = in_order(table, *spare) if wanted == 2 else spare
         ends = [spare.pop(0) if end is None else end for end in ends]
     return [position for position in (*ends, weight) if position is not None]
 
@@ -110,7 +104,7 @@ def _from_table(table: Table, path: Path, columns: Sequence[str | int] | None, t
 
 def _refuse_stray_words(table: Table, places: np.ndarray, ids: pd.Index) -> None:
     """Among whole numbers, a word or a fraction is likelier damage than a node."""
-    digits = np.asarray(ids.str.fullmatch(r"-?[0-9]+"))
+    digits = np.asarray(ids.str.fullmatch(r"[+-]?[0-9]+"))
     if not digits.all() and (digits[places].mean() > 0.5 or ids.str.fullmatch(NUMBER).all()):
         raise id_error(table, places, ~digits, ids, NOT_WHOLE)
 

@@ -23,6 +23,7 @@ _ZONE_HOURS = {"Z": 0, "UT": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 
     for zone, hours in (("E", -5), ("C", -6), ("M", -7), ("P", -8))
     for season in "SD"
 }
+_DOTTED_CLOCK = re.compile(r"(?<=\d )(\d\d?)\.([0-5]\d)\.([0-5]\d)\b")  # as Oracle writes it
 _CLOCK = re.compile(
     r"(?:^|[\sT,_]|(?<=/\d{4}):)(?P<hour>\d\d?)"
     r"(?::(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d{1,9}))?)?|(?=\s?[AaPp]\.?[Mm]\b))"
@@ -151,6 +152,7 @@ def _dates_plus_clocks(text: pd.Series, error: RowError) -> pd.Series:
 
 def _split_clock(text: str) -> tuple[str, int, str]:
     """The date, the nanoseconds from its midnight in UTC, and the zone: "UTC" for any that we can convert."""
+    text = text if ":" in text else _DOTTED_CLOCK.sub(r"\1:\2:\3", text)
     match = _CLOCK.search(text)
     if match is None:
         return text, 0, ""
