@@ -57,6 +57,16 @@ def test_hope_files_as_people_save_them(tmp_path, encode):
     assert same(placement.load(phone(tmp_path / "a", encode=encode)), placement.load(phone(tmp_path / "b")))
 
 
+def test_a_hope_header_gives_the_order_and_the_unit(tmp_path):
+    rows = [line.split() for line in COSTS.splitlines()]
+    costs = "name,GPU time (ms),cpu1_us,cpu2_us,cpu4_us\n" + "".join(
+        f"{name},{float(gpu) / 1e3},{one},{two},{four}\n" for name, one, two, four, gpu in rows
+    )
+    transfers = "shape gpu_to_cpu_ms cpu_to_gpu_ms\n1,4,8,8 0.8 0.4\n1,2,8,8 0.1 0.2\n"
+    named = placement.load(phone(tmp_path / "a", costs=costs, transfers=transfers))
+    assert same(named, placement.load(phone(tmp_path / "b")))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -23,6 +23,8 @@ _COST_COLUMNS = (
     *({f"cpu{n}", f"cpu{n}t", f"cpu{n}thread", f"cpu{n}threads"} for n in _THREADS),
     {"gpu"},
 )
+_MS_IN = {"ns": 1e-6, "us": 1e-3, "\N{GREEK SMALL LETTER MU}s": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
+_FILLERS = {"time", "latency", "cost", "mean", "avg", *_MS_IN}
 # Shapes hold commas and tensor lists semicolons, which would mislead the delimited reader.
 _TENSORS = r"(none|(?:\d+(?:,\d+)*@\w++;?)+)"
 _OPERATOR_ROW = re.compile(rf"(\S+)\s+{_TENSORS}\s+{_TENSORS}(?:\s.*)?")
@@ -100,9 +102,21 @@ def _holds(path: Path, sign: str) -> bool:
         return False
 
 
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", text).casefold())
+
+
+def _per_ms(header: str) -> float:
+    """How many of the unit that a header names make a millisecond."""
+    return 1 / next((_MS_IN[word] for word in reversed(_words(header)) if word in _MS_IN), 1e-3)
+
+
 def _cost_columns(table: Table, wanted: list[int]) -> list[int]:
     """By name where the header gives one. The other columns keep HOPE's order."""
-    found = [next((i for i, key in enumerate(table.keys) if key in keys), None) for keys in _COST_COLUMNS]
+    bare = ["".join(word for word in _words(name) if word not in _FILLERS) for name in table.names or []]
+    found = [next((i for i, key in enumerate(bare) if key in keys), None) for keys in _COST_COLUMNS]
+    if found[-1] is None and len(gpus := [i for i, key in enumerate(bare) if "gpu" in key]) == 1:
+        found[-1] = gpus[0]
     spare = table.spare(found, found.count(None))
     if len(spare) >= found.count(None):
         found = [spare.pop(0) if position is None else position for position in found]
@@ -119,14 +133,15 @@ def _costs_ms(path: Path, cpu_column: int) -> dict[str, list[float]]:
     for row in np.flatnonzero(table.frame[columns].eq("").any(axis=1))[:1]:
         raise table.error(int(row), f"operator {names[row]!r} lacks a cost")
     try:
-        times_us = np.column_stack([table.numbers(column) for column in columns])
+        times = np.column_stack([table.numbers(column) for column in columns])
     except WorkbenchError as error:
         unreadable = table.frame[columns].astype(str).map(lambda s: not re.fullmatch(_TIME, s))
         culprits = [names[row] for row in np.flatnonzero(unreadable.any(axis=1))]
         raise WorkbenchError(f"{error} See operator {culprits[0]!r}." if culprits else str(error)) from None
     for row in np.flatnonzero(table.text(name_column).duplicated())[:1]:
         raise table.error(int(row), f"operator {names[row]!r} is listed twice")
-    return dict(zip(names, (times_us / 1e3).tolist(), strict=True))
+    per_ms = [_per_ms("".join((table.names or [])[column : column + 1])) for column in columns]
+    return dict(zip(names, (times / per_ms).tolist(), strict=True))
 
 
 def _rows(path: Path, row: re.Pattern[str], layout: str, sign: str) -> Iterator[tuple[int, tuple[str, ...]]]:
@@ -157,10 +172,12 @@ def _elements(shape: Shape) -> float:
 def _transfer_model(path: Path) -> Callable[[Shape], list[float]]:
     """Upload and download times. A shape that was not measured gets a least-squares line on its size."""
     measured_ms = {}
-    directions = re.findall("cputogpu|gputocpu", column_key(read_text(path)).replace("u2", "uto"))
+    text = read_text(path)
+    directions = re.findall("cputogpu|gputocpu", column_key(text).replace("u2", "uto"))
+    per_ms = _per_ms(" ".join(re.findall(r"(?im)^.*pu[\W_]*(?:to|2)[\W_]*[cg]pu.*$", text)[-1:]))
     order = -1 if directions[-2:] == ["gputocpu", "cputogpu"] else 1  # as a header may have it
     for number, (shape, *times) in _rows(path, _TRANSFER_ROW, "shape cpu_to_gpu gpu_to_cpu", _TRANSFER_SIGN):
-        measured_ms[_shape(shape)] = [float(time.replace(",", ".")) / 1e3 for time in times[::order]]
+        measured_ms[_shape(shape)] = [float(time.replace(",", ".")) / per_ms for time in times[::order]]
         if not all(0 <= time < math.inf for time in measured_ms[_shape(shape)]):
             raise WorkbenchError(
                 f"{path}, line {number}: the transfer time of shape {shape} must be 0 or more."
