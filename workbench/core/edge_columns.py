@@ -51,8 +51,8 @@ def find_ends(table: Table, start_and_end: bool = True) -> list[int | None]:
     """The positions of the source and the target, where the header names them."""
     if [key for key in table.keys if key in END_NAMES or key == "w"] == ["v", "w"]:
         return [table.keys.index("v"), table.keys.index("w")]  # as in Sedgewick's books
-    if pair := _matching_pair(table.keys):
-        return list(pair)
+    if matching := _matching_pair(table.keys):
+        return list(matching)
     ends = [next((i for i in map(table.find, names) if i is not None), None) for names in _END_NAMES]
     for pair in _PAIRS[not start_and_end :]:
         if ends == [None, None] and not any(names.isdisjoint(table.keys) for names in pair):
