@@ -57,6 +57,8 @@ class Call:
     keep: Tensor | None = field(default=None, repr=False)  # attention's dropout mask
     # Features that the caller cannot edit before the backward pass, as a rule because the library saves them.
     unchanging: frozenset[str] = frozenset()
+    features: tuple[str, ...] = ("H", "Ht")  # their names; the first gives the width "in"
+    widths: tuple[tuple[str, int], ...] = ()  # by name, where "in" and "out" are not all
 
 
 def run_steps(

@@ -14,8 +14,14 @@ def _propagation(scaling: str, weighted: bool) -> Expression:
     return ir.product(*left, ir.adjacency("A", weighted=weighted), *right)
 
 
-def linear() -> Expression:
-    return H @ W
+def linear(has_addend: bool = False) -> Expression:
+    return ir.features("Ht", "out") + H @ W if has_addend else H @ W
+
+
+def linear_message(scaling: str, weighted: bool, transform: bool, has_addend: bool) -> Expression:
+    """A traced sum of weighted neighbours, with the matrix before or after it and what it is added to."""
+    term = sgc(scaling, weighted, 1, transform)
+    return ir.features("Ht", "out" if transform else "in", on_targets=True) + term if has_addend else term
 
 
 def sgc(scaling: str = "both", weighted: bool = False, hops: int = 2, transform: bool = True) -> Expression:

@@ -22,12 +22,12 @@ def _tracked(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def _in_memory(tensor: Any) -> Any:
+def in_memory(tensor: Any) -> Any:
     """Autograd and saved-tensor hooks may hand over any layout, and a kernel reads plain rows."""
     return None if tensor is None else tensor.float().resolve_neg().contiguous()
 
 
-def _is_plain_pass(grad: Tensor) -> bool:
+def is_plain_pass(grad: Tensor) -> bool:
     """Whether a backward pass must run on torch's operators, as with `create_graph=True`."""
     return torch.is_grad_enabled() or needs_plain_operators(grad)
 
@@ -55,14 +55,14 @@ class _Spmm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_x, for_values, for_addend, for_bias = ctx.needs_input_grad[:4]
         (left, right, own), (x,) = ctx.scales, ctx.saved_tensors
-        x = scaled(right, _in_memory(x)) if for_values else None
+        x = scaled(right, in_memory(x)) if for_values else None
         grad_x = grad_values = None
         if needs_plain_operators(grad):
             grad_values, grad_x = torch_primitives.plain_gradients(ctx.matrix, x, scaled(left, grad), for_x)
             if grad_x is not None:
                 grad_x = summed(scaled(right, grad_x), None if own is None else scaled(own, grad))
         else:
-            grad = _in_memory(grad)
+            grad = in_memory(grad)
             if x is not None:
                 dots = torch_primitives.entry_dots if torch.is_grad_enabled() else sparse.entry_dots
                 grad_values = dots(ctx.matrix.pattern, scaled(left, grad), x)
@@ -122,7 +122,7 @@ class _Gemm(torch.autograd.Function):
         (x, weight, nonzeros), (groups, left, skip_zeros) = ctx.saved_tensors, ctx.options
         grad_x = grad_weight = None
         x = x if nonzeros is None else ctx.x
-        if _is_plain_pass(grad):
+        if is_plain_pass(grad):
             if nonzeros is not None and _version_of(x) != ctx.version:
                 raise WorkbenchError(
                     "Mostly-zero features were edited in place, and a batched, traced or differentiable "
@@ -130,7 +130,7 @@ class _Gemm(torch.autograd.Function):
                 )
             grad_x, grad_weight = torch_primitives.gemm_gradients(x, weight, groups, scaled(left, grad))
         else:
-            x, grad = _in_memory(x), _in_memory(grad)
+            x, grad = in_memory(x), in_memory(grad)
             if for_weight and skip_zeros:
                 grad_weight = zero_skipping.weight_gradient(x, grad, left, nonzeros)
             elif for_weight:
@@ -197,10 +197,10 @@ class _Attend(torch.autograd.Function):
         _, for_x, for_bias = ctx.needs_input_grad[:3]
         (scores, x, keep, coefficients), (pattern, shared, slope) = ctx.saved_tensors, ctx.options
         gradients: tuple[Tensor, Tensor | None]
-        if _is_plain_pass(grad):
+        if is_plain_pass(grad):
             gradients = torch_primitives.attention_gradients(pattern, scores, x, shared, slope, keep, grad)
         else:
-            scores, x, keep, coefficients, grad = map(_in_memory, (scores, x, keep, coefficients, grad))
+            scores, x, keep, coefficients, grad = map(in_memory, (scores, x, keep, coefficients, grad))
             gradients = attention.backward(pattern, scores, x, shared, slope, keep, coefficients, grad, for_x)
         return *gradients, grad.sum(0) if for_bias else None, None, None, None, None
 

@@ -1,16 +1,19 @@
 """`optimize` and `explain`."""
 
+import warnings
 from typing import Any
 
 import pandas as pd
 from torch import nn
+from torch.nn.utils import parametrize
 from torch_geometric.nn import MessagePassing
 
 from workbench.core.errors import WorkbenchError
 from workbench.gnn.layers import pyg
 from workbench.gnn.layers.base import ONLY_A_SMALL_PRODUCT, Rewritten, UnhandledError
-from workbench.gnn.layers.engine import Engine, Policy
-from workbench.gnn.selection import Selector
+from workbench.gnn.layers.engine import Decision, Engine, Policy
+from workbench.gnn.layers.traced import Traced, passes_dgl_messages, traced_class
+from workbench.gnn.selection import Selector, checked_selector
 from workbench.gnn.sharing import shared_copy
 
 _EXPLAINED = [
@@ -28,12 +31,14 @@ _EXPLAINED = [
 _COMPILED = {"rewritten": False, "reason": "under torch.compile the library's own code runs"}
 
 
-def optimize(model: nn.Module, *, selector: Selector | None = None) -> nn.Module:
+def optimize(model: nn.Module, *, selector: Selector | None = None, race: bool = True) -> nn.Module:
     """A faster copy of a PyG or DGL model or layer, for inference and for training.
 
     Each GCN, GAT, GIN, SGC, TAGCN and GraphSAGE layer runs in the order of matrix products that suits its
-    graph and widths, as in SENSEi (Lenadora et al., arXiv 2306.15155), on threaded CPU kernels. A layer or
-    a call that is not handled runs on the library's own code, and `explain` says why.
+    graph and widths, as in SENSEi (Lenadora et al., arXiv 2306.15155), on threaded CPU kernels. Any other
+    message-passing layer, your own too, is traced and runs on kernels generated for it, once its first call
+    has been checked against the original. What cannot be traced, differs or is slower runs as before, and
+    `explain` says why. A model without a graph layer gives a warning.
 
     The copy shares the parameters and buffers, so an optimizer made for `model` trains both, and their
     `state_dict`s are interchangeable. `train()`, `eval()`, hooks, pruning and parametrizations act only on
@@ -48,6 +53,8 @@ def optimize(model: nn.Module, *, selector: Selector | None = None) -> nn.Module
             which has `targets`, `sources`, `entries`, `largest_degree`, `degree_variation`, `empty_share`
             and `distance`, all rounded. Answers are reused, so they must depend on the arguments alone.
             By default the cheapest runs.
+        race: whether a traced layer is also timed against its original, and gives way if it is slower.
+            With False, which code runs never depends on a timing.
 
     Returns:
         A module that takes the same calls as `model`.
@@ -64,11 +71,18 @@ def optimize(model: nn.Module, *, selector: Selector | None = None) -> nn.Module
         >>> gnn.explain(fixed).choice[0]
         'dynamic, aggregate first'
     """
-    if not (selector is None or callable(selector)):
-        raise WorkbenchError(
-            f"selector must be a function of predicted_ms and problem, not {selector!r:.60}."
+    if not isinstance(race, bool):
+        raise WorkbenchError(f"race must be True or False, not {race!r:.60}.")
+    optimized = optimize_with(model, Policy(selector=checked_selector(selector), race=race))
+    if not any(isinstance(module, Rewritten) for module in optimized.modules()):
+        reasons = (
+            "; ".join(dict.fromkeys(explain(optimized).reason))
+            or "it has no PyG or DGL message-passing layer"
         )
-    return optimize_with(model, Policy() if selector is None else Policy(selector=selector))
+        warnings.warn(
+            f"gnn.optimize changed nothing in this {type(model).__name__}: {reasons}.", stacklevel=2
+        )
+    return optimized
 
 
 def optimize_with(model: nn.Module, policy: Policy) -> nn.Module:
@@ -91,15 +105,17 @@ def explain(optimized: nn.Module) -> pd.DataFrame:
         A row for each graph layer: its name (`layer`) and `type`; whether it is `rewritten`, and if not the
         `reason`; the `choice` and its bracketing (`tree`); the lists `candidates` and `predicted_ms`, the
         cheapest first, with the backward pass if that call needed gradients; the `cost_model` (analytic or
-        learned); and the `backend` (our kernels or torch's operators, and the kinds of GEMM).
+        learned); and the `backend` (our kernels or torch's operators, and the kinds of GEMM). A traced
+        layer's `choice` starts with "traced", and its `reason` names any function that could not be fused.
 
     Example:
-        >>> from torch import nn
-        >>> from torch_geometric.nn import SAGEConv
+        >>> import torch
+        >>> from torch_geometric.nn import GATv2Conv
         >>> from workbench import gnn
-        >>> layers = nn.ModuleList([SAGEConv(8, 8), SAGEConv(8, 8, aggr="max")])
-        >>> gnn.explain(gnn.optimize(layers))[["rewritten", "reason"]].values.tolist()
-        [[True, 'it chooses at its first call'], [False, 'the aggregation is max']]
+        >>> fast = gnn.optimize(GATv2Conv(8, 8), race=False)
+        >>> _ = fast(torch.randn(50, 8), torch.randint(50, (2, 200)))
+        >>> gnn.explain(fast)[["rewritten", "choice", "backend"]].values.tolist()
+        [[True, 'traced', 'generated kernels']]
     """
     _require_module("explain", optimized)
     rows = [
@@ -111,7 +127,7 @@ def explain(optimized: nn.Module) -> pd.DataFrame:
             **(_COMPILED if "_orig_mod" in name.split(".") else _explained(module)),
         }
         for name, module in optimized.named_modules()
-        if isinstance(module, MessagePassing | Rewritten) or _is_dgl_layer(module)
+        if _is_graph_layer(module)
     ]
     texts = dict.fromkeys(("choice", "tree", "cost_model", "backend", "reason"), "")
     return pd.DataFrame([texts | row for row in rows], columns=_EXPLAINED).astype({"rewritten": bool})
@@ -126,6 +142,14 @@ def _is_dgl_layer(module: nn.Module) -> bool:
     return any(cls.__module__.startswith("dgl.nn.pytorch.conv") for cls in type(module).__mro__)
 
 
+def _is_graph_layer(module: nn.Module) -> bool:
+    return (
+        isinstance(module, MessagePassing | Rewritten)
+        or _is_dgl_layer(module)
+        or passes_dgl_messages(type(module))
+    )
+
+
 def _rewrites(module: nn.Module) -> dict[type, type]:
     if not _is_dgl_layer(module):
         return pyg.REWRITES
@@ -135,43 +159,77 @@ def _rewrites(module: nn.Module) -> dict[type, type]:
 
 
 def _optimized_class(module: nn.Module) -> type:
-    return type(module) if "forward" in vars(module) else _rewrites(module).get(type(module), type(module))
+    if isinstance(module, Rewritten) or not _is_graph_layer(module) or _why_left_alone(module):
+        return type(module)
+    return _rewrites(module).get(type(module)) or traced_class(type(module))
+
+
+def _why_left_alone(module: nn.Module) -> str:
+    if "forward" in vars(module):
+        return "its forward was replaced"
+    if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+        return "its parameters are uninitialised; call it once before optimize"
+    return "it is parametrized" if parametrize.is_parametrized(module) else ""
 
 
 def _explained(module: nn.Module) -> dict[str, Any]:
     if not isinstance(module, Rewritten):
-        return {"rewritten": False, "reason": _why_left_alone(module)}
-    try:
-        module.check_options()
-    except UnhandledError as reason:
-        return {"rewritten": False, "reason": str(reason)}
+        reason = _why_left_alone(module) or "it was not rewritten; pass explain what optimize returned"
+        return {"rewritten": False, "reason": reason}
     engine = module._engine
     if engine.fallback_reason == ONLY_A_SMALL_PRODUCT:
         return {"rewritten": True, "choice": "plain", "backend": "torch", "reason": ONLY_A_SMALL_PRODUCT}
+    if obstacle := _obstacle(module):
+        return {"rewritten": False, "reason": obstacle}
     if engine.fallback_reason:
         return {"rewritten": False, "reason": f"at its last call, {engine.fallback_reason}"}
-    if engine.decision is None:
-        names = [candidate.name for candidate in module.candidates()]
-        return {"rewritten": True, "candidates": names, "reason": "it chooses at its first call"}
-    chosen, problem = engine.decision.chosen, engine.decision.problem
+    chosen = _decided(engine.decision) if engine.decision else {}
+    if report := engine.tracing.report:
+        return chosen | {
+            "rewritten": True,
+            "choice": ", ".join(filter(None, ["traced", chosen.get("choice")])),
+            "backend": ", ".join(
+                filter(None, ["generated kernels" * report.is_generated, chosen.get("backend")])
+            ),
+            "reason": report.unfused
+            and f"{report.unfused} is not fused, and takes a tensor of edges x width",
+        }
+    if chosen:
+        return chosen
+    if _refusal(module):
+        return {"rewritten": True, "reason": "it is traced at its first call"}
+    names = [candidate.name for candidate in module.candidates()]
+    return {"rewritten": True, "candidates": names, "reason": "it chooses at its first call"}
+
+
+def _refusal(module: Rewritten) -> str:
+    """Why the layer has no rewrite of its own, as it is set up."""
+    try:
+        module.check_options()
+    except UnhandledError as reason:
+        return str(reason) or "there is none"
+    return ""
+
+
+def _obstacle(module: Rewritten) -> str:
+    """Why the layer can be neither rewritten nor traced, whatever the call."""
+    try:
+        if isinstance(module, Traced) and _refusal(module):
+            module.check_traceable()
+    except UnhandledError as reason:
+        return str(reason)
+    return ""
+
+
+def _decided(decision: Decision) -> dict[str, Any]:
+    chosen, problem = decision.chosen, decision.problem
     gemms = ["sparse features"] * problem.stored_sparse or sorted(set(chosen.methods) - {""})
     return {
         "rewritten": True,
         "choice": chosen.candidate.name,
         "tree": chosen.candidate.text,
-        "candidates": [plan.candidate.name for plan in engine.decision.plans],
-        "predicted_ms": [float(f"{plan.predicted_ms:.3g}") for plan in engine.decision.plans],
-        "cost_model": engine.decision.cost_model.kind,
+        "candidates": [plan.candidate.name for plan in decision.plans],
+        "predicted_ms": [float(f"{plan.predicted_ms:.3g}") for plan in decision.plans],
+        "cost_model": decision.cost_model.kind,
         "backend": ", ".join(["kernels" if problem.on_kernels else "torch", *gemms]),
     }
-
-
-def _why_left_alone(module: nn.Module) -> str:
-    rewrites = _rewrites(module)
-    if "forward" in vars(module):
-        return "its forward was replaced"
-    if type(module) in rewrites:
-        return "it was not rewritten; pass explain what optimize returned"
-    if base := next((cls for cls in rewrites if isinstance(module, cls)), None):
-        return f"a subclass of {base.__name__} may compute something else"
-    return f"there is no rewrite for {type(module).__name__}"

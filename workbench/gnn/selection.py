@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from workbench.core.checks import one_of
+from workbench.core.errors import WorkbenchError
 from workbench.gnn.compositions import Candidate
 from workbench.gnn.cost_model import CostModel, Work
 from workbench.gnn.graph_features import GraphFeatures
@@ -34,6 +35,8 @@ class Problem(NamedTuple):
     calls_per_graph: int  # work on the graph alone is spread over this many calls
     editable: frozenset[str] = frozenset()  # features that the caller may edit before the backward pass
     keeps_nonzeros: bool = False  # then a GEMM that skips zeros does not read its features again
+    widths: tuple[tuple[str, int], ...] = ()  # by name, in an expression of the user's
+    dense_kernels: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,14 @@ Selector = Callable[[dict[str, float], Problem], str]
 def cheapest(predicted_ms: dict[str, float], _problem: Problem) -> str:
     """SENSEi's selector."""
     return next(iter(predicted_ms))
+
+
+def checked_selector(selector: Selector | None) -> Selector:
+    if not (selector is None or callable(selector)):
+        raise WorkbenchError(
+            f"selector must be a function of predicted_ms and problem, not {selector!r:.60}."
+        )
+    return cheapest if selector is None else selector
 
 
 def select(selector: Selector, plans: tuple[Plan, ...], problem: Problem) -> Plan:
@@ -87,7 +98,12 @@ class _Costing:
 
     def __init__(self, candidate: Candidate, problem: Problem, model: CostModel) -> None:
         self.candidate, self.problem, self.model = candidate, problem, model
-        self.widths = {"in": problem.width_in, "out": problem.width_out, SCORE_WIDTH: 2}
+        self.widths = {
+            "in": problem.width_in,
+            "out": problem.width_out,
+            SCORE_WIDTH: 2,
+            **dict(problem.widths),
+        }
 
     def plan(self) -> Plan:
         methods, total_ms, copied = [], 0.0, set()
@@ -129,7 +145,7 @@ class _Costing:
         if step.op != "gemm":
             return [""]
         methods = ["blas"]
-        if self.problem.on_kernels:
+        if self.problem.on_kernels and self.problem.dense_kernels:
             size = self.widths[step.x.width] * self.widths[step.result.width] * self._heads(step.result)
             methods += ["tiled"] * (size <= MOST_WEIGHT_ELEMENTS)
             methods += ["skip zeros"] * (

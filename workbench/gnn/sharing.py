@@ -37,6 +37,23 @@ def shared_copy(model: nn.Module, class_of: Callable[[nn.Module], type]) -> nn.M
     return copies.get(id(model), model)
 
 
+def scratch_copy(model: nn.Module, class_of: Callable[[nn.Module], type]) -> nn.Module:
+    """A copy to try calls on. It shares no tensor, so nothing that a call does to it reaches the model."""
+    originals = list(model.modules())
+    copies: dict[int, Any] = {id(module): _blank(module, class_of(module)) for module in originals}
+    for module in originals:
+        for held in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+            if isinstance(held, Tensor) and id(held) not in copies:
+                clone = held.detach().clone()
+                copies[id(held)] = (
+                    nn.Parameter(clone, held.requires_grad) if isinstance(held, nn.Parameter) else clone
+                )
+    for module in originals:
+        state = {name: value for name, value in vars(module).items() if name != "_engine"}
+        vars(copies[id(module)]).update(_redirected(state, copies))
+    return copies[id(model)]
+
+
 @cache
 def _pass_on_assignments() -> None:
     """Such as `layer.weight = ...` and `load_state_dict(assign=True)`; torch offers only global hooks."""

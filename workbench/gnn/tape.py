@@ -73,7 +73,8 @@ class _Recorder(TorchDispatchMode):
         edits_others = operator._schema.is_mutable and _storage(args[0]) not in self.written
         has_plain_options = not any(isinstance(option, Tensor) for option in kwargs.values())
         is_plain = has_plain_options and isinstance(result, Tensor | int | float)
-        if is_random or is_unseen or edits_others or not is_plain:
+        is_sized_by_data = torch.Tag.dynamic_output_shape in operator.tags
+        if is_random or is_unseen or is_sized_by_data or edits_others or not is_plain:
             self.spoilt = True
         elif operator is torch.ops.aten.cat.default:
             self.add(partial(_cat, *args[1:] or (0,)), args[0], result)

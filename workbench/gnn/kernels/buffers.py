@@ -7,17 +7,30 @@ page, which can take longer than computing it. A buffer comes back here once no 
 import math
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 MOST_IDLE_BYTES = 512 * 2**20
-_POOLED_FROM_FLOATS = 2**17
 _ALIGNMENT_FLOATS = 16
 _ANY_FLOATS = torch.from_numpy(np.empty(0, np.float32))
 
+_pooled_from_floats: float = 2**17
 _idle: list[np.ndarray] = []  # the most recently used last
 _lock = threading.Lock()
+
+
+@contextmanager
+def without_pool() -> Iterator[None]:
+    """To measure what the pool is worth. It acts on every thread."""
+    global _pooled_from_floats
+    usual, _pooled_from_floats = _pooled_from_floats, math.inf
+    try:
+        yield
+    finally:
+        _pooled_from_floats = usual
 
 
 def _give_back(buffer: np.ndarray) -> None:
@@ -48,7 +61,7 @@ def _take(floats: int) -> np.ndarray:
 def new_floats(*shape: int) -> torch.Tensor:
     """An uninitialised float32 tensor."""
     floats = math.prod(shape)
-    if floats < _POOLED_FROM_FLOATS:
+    if floats < _pooled_from_floats:
         return _ANY_FLOATS.new_empty(shape)
     buffer = _take(floats)
     lent = np.ndarray(shape, np.float32, buffer)  # lives exactly as long as the tensor's storage

@@ -118,8 +118,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._arity = len(inspect.signature(function).parameters) - 2
-        # Numba takes longer to unbox a tuple than a small kernel runs.
-        self._pack = struct.Struct(f"{self._arity}q{8 * (_MOST_ARGUMENTS - self._arity)}x").pack
+        self._pack = packer(self._arity)
         signature = types.void(*[types.int64] * (self._arity + 2))
         self._callback = cached_cfunc(function, signature, error_model="numpy")
 
@@ -130,14 +129,24 @@ class Kernel:
 
     def __call__(self, members: int, *arguments: Any) -> int:
         packed = self._pack(*[0 if a is None else a if type(a) is int else a.data_ptr() for a in arguments])
-        if members == 1 or _forked:
-            return _run_serially(self._address, members, packed)
-        with _thread_pool_guard():
-            if members == numba.config.NUMBA_NUM_THREADS:
-                return _run_threaded(self._address, members, packed)
-            users_threads = numba.get_num_threads()
-            numba.set_num_threads(members)  # else the whole pool would wake, most of it for nothing
-            try:
-                return _run_threaded(self._address, members, packed)
-            finally:
-                numba.set_num_threads(users_threads)
+        return launch(self._address, members, packed)
+
+
+def launch(address: int, members: int, packed: bytes) -> int:
+    """Run the machine code at `address` on a team. `packed` comes from a `packer`."""
+    if members == 1 or _forked:
+        return _run_serially(address, members, packed)
+    with _thread_pool_guard():
+        if members == numba.config.NUMBA_NUM_THREADS:
+            return _run_threaded(address, members, packed)
+        users_threads = numba.get_num_threads()
+        numba.set_num_threads(members)  # else the whole pool would wake, most of it for nothing
+        try:
+            return _run_threaded(address, members, packed)
+        finally:
+            numba.set_num_threads(users_threads)
+
+
+def packer(arity: int) -> Callable[..., bytes]:
+    """Numba takes longer to unbox a tuple than a small kernel runs, so arguments travel as bytes."""
+    return struct.Struct(f"{arity}q{8 * (_MOST_ARGUMENTS - arity)}x").pack

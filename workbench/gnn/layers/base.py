@@ -56,22 +56,29 @@ class Rewritten:
             "Call gnn.optimize again to go on with that model.",
             stacklevel=2,
         )
-        library = next(cls for cls in type(self).__mro__ if not issubclass(cls, Rewritten))
-        layer: Any = object.__new__(library)
+        layer: Any = object.__new__(library_class(self))
         layer.__setstate__({name: value for name, value in vars(self).items() if name != "_engine"})
         return layer
 
     def _fast_or_original(self, fast: Callable[..., Any], *arguments: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            try:
-                _check_mode()
-                out = self._replayed_or_run(fast, arguments)
-            except UnhandledError as reason:
-                self._engine.fallback_reason = str(reason)
-            else:
-                self._engine.fallback_reason = None
-                return out
-        return super().forward(*arguments)  # type: ignore[misc]
+        if torch.compiler.is_compiling():
+            return self._original(*arguments)
+        try:
+            check_mode()
+            out = self._replayed_or_run(fast, arguments)
+        except UnhandledError as reason:
+            why_not = str(reason)
+        else:
+            self._engine.fallback_reason = None
+            return out
+        return self._otherwise(why_not, arguments, {})
+
+    def _otherwise(self, why_not: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that the layer's own rewrite does not handle."""
+        raise NotImplementedError
+
+    def _original(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
 
     def _replayed_or_run(self, fast: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         signature, replayer = signature_of(arguments), self._engine.replayer
@@ -79,6 +86,7 @@ class Rewritten:
             return out
         require("parametrizations" not in self._modules, "it is parametrized")
         self.check_options()
+        self._engine.tracing.report = None
         return fast(*arguments) if signature is None else replayer.run(self, fast, signature, arguments)
 
     def _features(self, x: Any) -> Features:
@@ -161,7 +169,11 @@ def require(condition: Any, otherwise: str) -> None:
         raise UnhandledError(otherwise)
 
 
-def _check_mode() -> None:
+def library_class(module: Any) -> type:
+    return next(cls for cls in type(module).__mro__ if not issubclass(cls, Rewritten))
+
+
+def check_mode() -> None:
     """Tracers, transforms and global hooks cannot see into the kernels."""
     require(not is_traced(), "the call is being traced or transformed")
     hooks = (
@@ -237,10 +249,10 @@ def linear_parts(linear: Any, x: Features, inputs: int = 1) -> tuple[Tensor, Ten
     weight = linear.weight
     require(type(weight) in PLAIN_TENSORS and weight.numel(), "a linear part is uninitialised or empty")
     checked_weight(weight, x, (weight.shape[0], inputs * shape_of(x)[1]))
-    return _with_contiguous_gradient(weight).t(), checked_bias(linear.bias, x, weight.shape[0])
+    return with_contiguous_gradient(weight).t(), checked_bias(linear.bias, x, weight.shape[0])
 
 
-def _with_contiguous_gradient(tensor: Tensor) -> Tensor:
+def with_contiguous_gradient(tensor: Tensor) -> Tensor:
     """For a tensor that we transpose. Flattening is free, and its backward pass undoes the transposition."""
     is_wanted = torch.is_grad_enabled() and tensor.requires_grad and tensor.is_contiguous()
     return tensor.view(-1).view_as(tensor) if is_wanted else tensor
@@ -284,4 +296,4 @@ def dropout_mask(structure: Structure, heads: int, like: Tensor, rate: float) ->
 def score_weight(as_source: Tensor, as_target: Tensor, x: Features, heads: int, width: int) -> Tensor:
     """Attention's two vectors (1 x heads x width) as the IR's `a`."""
     vectors = [checked_weight(vector, x, (1, heads, width)) for vector in (as_source, as_target)]
-    return _with_contiguous_gradient(torch.cat(vectors)).permute(2, 1, 0).reshape(width, 2 * heads)
+    return with_contiguous_gradient(torch.cat(vectors)).permute(2, 1, 0).reshape(width, 2 * heads)

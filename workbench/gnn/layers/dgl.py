@@ -16,7 +16,6 @@ from workbench.gnn.layers.aggregation import degree_power
 from workbench.gnn.layers.base import (
     MOST_HOPS,
     Features,
-    Rewritten,
     UnhandledError,
     bias_free,
     check_indices,
@@ -33,6 +32,7 @@ from workbench.gnn.layers.base import (
     shape_of,
 )
 from workbench.gnn.layers.engine import PreparedGraph
+from workbench.gnn.layers.traced import TracedDgl
 from workbench.gnn.pattern import build_pattern
 from workbench.gnn.sparse_matrix import SparseMatrix
 
@@ -43,7 +43,7 @@ import dgl.nn.pytorch as dglnn
 _SCALING_OF_NORM = {"both": "in-out", "right": "in", "left": "out", "none": "none"}
 
 
-class _RewrittenDgl(Rewritten):
+class _RewrittenDgl(TracedDgl):
     def _read(
         self, graph: Any, feat: Any, edge_weight: Any
     ) -> tuple[Structure, Tensor | None, Features, Features]:

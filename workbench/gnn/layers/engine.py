@@ -37,18 +37,20 @@ from workbench.gnn.torch_state import may_hook_saved_tensors
 _KEPT_GRAPHS = 2  # training and validation, say
 _CALLS_PER_LASTING_GRAPH = 100
 _SKIP_ZEROS_FROM_WIDTH = 64
-_FEATURES = frozenset({"H", "Ht"})
 
 
 @dataclass(frozen=True)
 class Policy:
-    """How a layer chooses and runs. All but the selector are for the study's ablations."""
+    """How a layer chooses and runs. All but the selector and the race are for the study's ablations."""
 
     kernels: bool = True
     cost_model: CostModel | None = None  # None is this machine's
     folding: bool = True  # False leaves GAT the paper's two candidates
     composition: str | None = None  # a candidate's name, to take in place of the selector's
     selector: Selector = cheapest
+    race: bool = True  # False keeps a traced layer even where the original is faster
+    dense_kernels: bool = True  # False leaves every GEMM to BLAS
+    replay: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +77,19 @@ class Decision:
 
 
 @dataclass(eq=False)
+class Tracing:
+    """What a layer keeps from its traced calls."""
+
+    verdicts: dict[Hashable, Any] = field(default_factory=dict)
+    kept: tuple[list[Any], ...] = ()  # what the last calls derived from their graphs, the latest first
+    new_graphs: int = 0  # how many calls in a row have met one
+    report: Any = None  # of the last call, if it was traced
+
+    def keep(self, derived: list[Any]) -> None:
+        self.kept = (derived, *(older for older in self.kept if older != derived))[:_KEPT_GRAPHS]
+
+
+@dataclass(eq=False)
 class Engine:
     policy: Policy = field(default_factory=Policy)
     graphs: list[PreparedGraph] = field(default_factory=list)
@@ -84,6 +99,7 @@ class Engine:
     replayer: Replayer = field(default_factory=Replayer)
     decision: Decision | None = None
     fallback_reason: str | None = None
+    tracing: Tracing = field(default_factory=Tracing)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles start afresh: all but the policy can be rebuilt."""
@@ -150,14 +166,20 @@ class Engine:
         return _execute(decision, graph.operands, call)
 
     def linear(
-        self, x: Tensor | SparseMatrix, weight: Tensor, bias: Tensor | None, record: bool = False
+        self,
+        x: Tensor | SparseMatrix,
+        weight: Tensor,
+        bias: Tensor | None,
+        record: bool = False,
+        addend: Tensor | None = None,
     ) -> Tensor:
-        """`x @ weight + bias`, by the cheapest method."""
+        """`x @ weight + bias + addend`, by the cheapest method."""
         rows = rounded(x.pattern.shape[0] if isinstance(x, SparseMatrix) else len(x))
-        call = Call({"H": x, "W": weight}, bias, unchanging=_FEATURES)
-        decision = self._decide(
-            candidates_of(expressions.linear), GraphFeatures(rows, rows, 0), call, weight.shape[1], (), 1
-        )
+        call = Call({"H": x, "W": weight}, bias, unchanging=frozenset({"H", "Ht"}))
+        if addend is not None:
+            call.operands["Ht"] = addend
+        candidates = candidates_of(expressions.linear, addend is not None)
+        decision = self._decide(candidates, GraphFeatures(rows, rows, 0), call, weight.shape[1], (), 1)
         if record:
             self.decision = decision
         return _execute(decision, GraphOperands({}), call)
@@ -171,7 +193,7 @@ class Engine:
         trained: tuple[str, ...],
         calls: int,
     ) -> Decision:
-        x = call.operands["H"]
+        x = call.operands[call.features[0]]
         stored_sparse = isinstance(x, SparseMatrix)
         on_kernels = self.policy.kernels and fits_kernels(x.values if stored_sparse else x)
         if stored_sparse:
@@ -181,7 +203,9 @@ class Engine:
             width_in = x.shape[1]
             density = _rounded_density(x) if on_kernels and width_in >= _SKIP_ZEROS_FROM_WIDTH else 1.0
         is_training = torch.is_grad_enabled()
-        editable = _FEATURES - call.unchanging if is_training and not stored_sparse else frozenset()
+        editable = (
+            frozenset(call.features) - call.unchanging if is_training and not stored_sparse else frozenset()
+        )
         problem = Problem(
             graph,
             width_in,
@@ -195,6 +219,8 @@ class Engine:
             calls,
             editable,
             bool(editable) and density < 1 and keeps_nonzeros(x),
+            call.widths,
+            self.policy.dense_kernels,
         )
         model = (self.policy.cost_model or this_machines_model()) if on_kernels else ANALYTIC
         plans = plans_for(candidates, problem, model)

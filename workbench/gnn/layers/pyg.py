@@ -16,12 +16,10 @@ from workbench.gnn.layers.base import (
     MOST_HOPS,
     ONLY_A_SMALL_PRODUCT,
     Features,
-    Rewritten,
     bias_free,
     checked_bias,
     dropout_mask,
     has_hooks,
-    is_replaced,
     linear_parts,
     require,
     sample_of,
@@ -31,41 +29,23 @@ from workbench.gnn.layers.base import (
 )
 from workbench.gnn.layers.engine import PreparedGraph
 from workbench.gnn.layers.pyg_graphs import Edges, checked_weights, gcn_normalised, read_edges
+from workbench.gnn.layers.traced import TracedPyg, check_message_passing
 from workbench.gnn.pattern import Loops, as_constants
 from workbench.gnn.sparse_matrix import SparseMatrix
 from workbench.gnn.torch_primitives import summed
 
-_HOOKS = [
-    f"_{stage}_forward_{when}hooks"
-    for stage in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
-    for when in ("pre_", "")
-]
-_REPLACEABLE_METHODS = {
-    "message",
-    "aggregate",
-    "message_and_aggregate",
-    "update",
-    "edge_update",
-    "propagate",
-    "edge_updater",
-}
 _FEWEST_MULTIPLICATIONS = 2**25  # a lone product smaller than this is done sooner than planned
 
 
-class _RewrittenPyg(Rewritten):
+class _RewrittenPyg(TracedPyg):
     _aggregations: tuple[type, ...] = (SumAggregation,)
 
     def check_options(self) -> None:
-        state, aggregator = vars(self), self._modules.get("aggr_module")
+        aggregator = self._modules.get("aggr_module")
         require(type(aggregator) in self._aggregations, f"the aggregation is {self.aggr}")
-        require(not self._explain, "it is being explained")
         require(self.node_dim in (0, -2), f"node_dim is {self.node_dim}")
-        replaced = any(is_replaced(self, method) for method in _REPLACEABLE_METHODS.intersection(state))
-        hooked = replaced or any(map(state.get, _HOOKS)) or has_hooks(aggregator)
-        require(not hooked, "its message passing has hooks")
-
-    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        """PyG calls this at each copy. On our class it would hide the `propagate` that explainers need."""
+        require(not has_hooks(aggregator), "its message passing has hooks")
+        check_message_passing(self)
 
     @property
     def _is_mean(self) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MLP
 from torch_geometric.nn import Linear as PygLinear
-from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
+from torch_geometric.nn.aggr import MaxAggregation, MeanAggregation, MinAggregation, SumAggregation
 
 from workbench.gnn.cost_model import this_machines_model
 from workbench.gnn.tape import Tape, record
@@ -23,7 +23,7 @@ _MOST_FEATURES = 2**22  # beyond this the Python does not show, and recording wo
 _FEWEST_REPEATS, _MOST_REPEATS = 2, 1024
 # A replay skips the Python of a layer's parts, so only those whose Python we know may be skipped.
 _KNOWN_PARTS = {nn.Linear, nn.ReLU, nn.Identity, nn.Sequential, nn.ModuleList}
-_KNOWN_PARTS |= {PygLinear, MLP, SumAggregation, MeanAggregation}
+_KNOWN_PARTS |= {PygLinear, MLP, SumAggregation, MeanAggregation, MaxAggregation, MinAggregation}
 
 
 class LayerState:
@@ -40,7 +40,7 @@ class LayerState:
         self._held = self._everything(layer)
         self._tensors = [held for held in self._held if isinstance(held, Tensor)]
         self.is_known = (
-            "nn" not in vars(layer)  # GIN takes any function
+            not any(map(callable, tables[0].values()))  # GIN takes any function, and others an activation
             and all(type(part) in _KNOWN_PARTS and _is_inert(part) for part in modules[1:])
             and all(tensor.layout == torch.strided for tensor in self._tensors)
             and not any(map(nn.parameter.is_lazy, self._tensors))
@@ -89,6 +89,7 @@ class _Recording:
     state: LayerState
     tape: Tape
     decision: Any
+    report: Any
 
 
 class Replayer:
@@ -108,7 +109,7 @@ class Replayer:
         if out is None:
             self._recording, self._repeats = None, 0
         else:
-            layer._engine.decision = recording.decision
+            layer._engine.decision, layer._engine.tracing.report = recording.decision, recording.report
             self._repeats_wanted -= self._repeats_wanted > _FEWEST_REPEATS
         return out
 
@@ -125,15 +126,17 @@ class Replayer:
         # Wait longer each time, so that recordings which are never used cost little.
         self._repeats, self._repeats_wanted = 0, min(2 * self._repeats_wanted, _MOST_REPEATS)
         state = LayerState(layer)
-        if not (state.is_known and layer._engine.policy.kernels):
+        if not (state.is_known and layer._engine.policy.kernels and layer._engine.policy.replay):
             return fast(*arguments)
         out, tape = record(fast, arguments)
         # The same graph and plan as before: nothing was prepared or cached on the way.
         if tape and _described(layer, signature) == self._last_call and state.holds(layer):
-            self._recording = _Recording(signature, state, tape, layer._engine.decision)
+            self._recording = _Recording(
+                signature, state, tape, layer._engine.decision, layer._engine.tracing.report
+            )
         return out
 
 
 def _described(layer: Any, signature: Hashable) -> tuple[Any, ...]:
     engine = layer._engine
-    return signature, engine.graphs[:1], engine.decision.chosen
+    return signature, engine.graphs[:1], engine.decision and engine.decision.chosen, engine.tracing.kept[:1]

@@ -18,9 +18,10 @@ from torch_geometric.utils import add_self_loops, sort_edge_index
 from workbench.core.agreement import relative_error, snapshot
 from workbench.gnn.layers.engine import Decision, Policy
 from workbench.gnn.rewriting import optimize_with
-from workbench.gnn.study.setup import DGL, OURS, PYG_CSR, PYG_DEFAULT, PYG_PREPARED, Graph, Method
+from workbench.gnn.study.setup import COMPILED, DGL, OURS, PYG_CSR, PYG_DEFAULT, PYG_PREPARED, Graph, Method
 
 _SGC_HOPS, _TAG_HOPS = 2, 3
+_KINKED = ("GAT", "GIN", "max")
 _WITH_LOOPS = ("GCN", "GAT", "SGC", "SGC uncached")
 
 
@@ -84,7 +85,7 @@ def pyg_layer(layer: str, width_in: int, width_out: int) -> nn.Module:
     return {"GCN": pyg.GCNConv, "GAT": pyg.GATConv, "GraphSAGE": pyg.SAGEConv}[layer](width_in, width_out)
 
 
-def _with_options(layer: nn.Module, **options: Any) -> nn.Module:
+def with_options(layer: nn.Module, **options: Any) -> nn.Module:
     changed = copy.deepcopy(layer)
     vars(changed).update(options)
     return changed
@@ -124,9 +125,9 @@ def _pyg_variants(cell: Cell, layer: nn.Module) -> dict[str, Bound]:
     if cell.layer in _WITH_LOOPS:
         options["add_self_loops"] = False
     if cell.layer in ("GCN", "GAT", "TAGCN"):
-        variants[PYG_PREPARED] = Bound(_with_options(layer, **options), *edges)
+        variants[PYG_PREPARED] = Bound(with_options(layer, **options), *edges)
     if cell.layer != "GAT":  # PyG's attention has no sparse product; it would turn CSR back into edges
-        variants[PYG_CSR] = Bound(_with_options(layer, **options), adjacency)
+        variants[PYG_CSR] = Bound(with_options(layer, **options), adjacency)
     return variants
 
 
@@ -141,8 +142,8 @@ def installed_dgl() -> Any:
     return dgl
 
 
-@lru_cache(maxsize=4)
-def _dgl_graph(graph: Graph, loops: bool) -> Any:
+@lru_cache(maxsize=6)
+def dgl_graph(graph: Graph, loops: bool) -> Any:
     edge_index = add_self_loops(graph.edge_index, num_nodes=graph.nodes)[0] if loops else graph.edge_index
     # Sorted by target, DGL's per-edge data lies in the order in which its kernels read it.
     made = installed_dgl().graph(
@@ -152,7 +153,7 @@ def _dgl_graph(graph: Graph, loops: bool) -> Any:
     return made
 
 
-def _dgl_layer(cell: Cell, layer: Any) -> Bound:
+def dgl_layer(cell: Cell, layer: Any) -> Bound:
     """DGL's layer with `layer`'s weights, its sparse formats built and its in-degree check off."""
     conv, widths, unchecked = (
         installed_dgl().nn,
@@ -190,12 +191,35 @@ def _dgl_layer(cell: Cell, layer: Any) -> Bound:
             made = conv.SGConv(*widths, k=_SGC_HOPS, cached=layer.cached, **unchecked)
             state = {"fc.weight": layer.lin.weight, "fc.bias": layer.lin.bias}
     made.load_state_dict(state)
-    return Bound(made, _dgl_graph(cell.graph, cell.layer in _WITH_LOOPS), is_dgl=True)
+    return Bound(made, dgl_graph(cell.graph, cell.layer in _WITH_LOOPS), is_dgl=True)
+
+
+def compiled(model: Bound) -> nn.Module:
+    """Widths are compiled in, and one compilation serves graphs of every size."""
+    for tensor in model.graph:
+        for each in tensor.values() if isinstance(tensor, dict) else [tensor]:
+            torch._dynamo.maybe_mark_dynamic(each, 0 if each.is_floating_point() else each.dim() - 1)
+    return _Compiled(model)
+
+
+def largest_first(graphs: list[Graph]) -> list[Graph]:
+    """torch.compile plans its threads for the first graph that it meets."""
+    return sorted(graphs, key=lambda graph: -graph.edge_index.shape[1])
+
+
+class _Compiled(nn.Module):
+    def __init__(self, model: Bound) -> None:
+        super().__init__()
+        self.model: Any = torch.compile(model)
+
+    def forward(self, x: Tensor) -> Tensor:
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        return self.model(x)
 
 
 def applied(method: Method, layer: nn.Module, *graphs: Tensor, **options: Any) -> list[Applied]:
     """The method, given a copy of the layer with these options, on each of the graphs."""
-    own = _with_options(layer, **options)
+    own = with_options(layer, **options)
     parameters = list(own.parameters())
     fast = method(own)
     return [Applied(fast, parameters, edge_index) for edge_index in graphs]
@@ -210,19 +234,21 @@ def ours(cell: Cell, layer: nn.Module, policy: Policy) -> Bound:
     return on_lasting_graph(cell, layer, partial(optimize_with, policy=policy))
 
 
-def everyone(cell: Cell, methods: dict[str, Method]) -> dict[str, nn.Module]:
+def everyone(cell: Cell, methods: dict[str, Method], compiles: bool = False) -> dict[str, nn.Module]:
     layer = pyg_layer(cell.layer, cell.width_in, cell.width_out)
     models = {name: on_lasting_graph(cell, layer, method) for name, method in methods.items()}
+    if compiles:
+        models[COMPILED] = compiled(_pyg_variants(cell, layer)[PYG_PREPARED])
     return {
         **models,
         **_pyg_variants(cell, layer),
-        **({DGL: _dgl_layer(cell, layer)} if installed_dgl() else {}),
+        **({DGL: dgl_layer(cell, layer)} if installed_dgl() else {}),
     }
 
 
 def on_dgl(cell: Cell, policy: Policy) -> dict[str, Bound]:
     """DGL's layer, optimized and as it is."""
-    plain = _dgl_layer(cell, pyg_layer(cell.layer, cell.width_in, cell.width_out))
+    plain = dgl_layer(cell, pyg_layer(cell.layer, cell.width_in, cell.width_out))
     return {OURS: Bound(optimize_with(plain.layer, policy), *plain.graph, is_dgl=True), DGL: plain}
 
 
@@ -283,4 +309,4 @@ def check_for(layer: str, mode: str) -> Any:
             and relative_error(snapshot(actual[0]), snapshot(expected[0])) <= 1e-4
         )
 
-    return agree_but_for_kinks if mode == "training" and layer in ("GAT", "GIN") else True
+    return agree_but_for_kinks if mode == "training" and any(kind in layer for kind in _KINKED) else True

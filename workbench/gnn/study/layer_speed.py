@@ -27,6 +27,7 @@ from workbench.gnn.study.setup import (
     Graph,
     Method,
     Setup,
+    generated_graph,
 )
 
 _BATCHES = 6  # more than a layer remembers, so each is new when it comes round again
@@ -43,26 +44,44 @@ def cells(setup: Setup, layers: tuple[str, ...] = LAYERS) -> list[Cell]:
     ]
 
 
-def _checks(layer: str, mode: str) -> dict[str, Any]:
+def checks_for(layer: str, mode: str) -> dict[str, Any]:
     check = implementations.check_for(layer, mode)
     rtol = SMOOTH_RTOL if check is True else KINKED_RTOL
     return {"check": check, "gradient_rtol": rtol if mode == "training" else None}
 
 
-def _layer_jobs(cell: Cell, mode: str, methods: dict[str, Method]) -> list[Job]:
-    x, models = torch.randn(cell.graph.nodes, cell.width_in), implementations.everyone(cell, methods)
+def _layer_jobs(cell: Cell, mode: str, compiles: bool, methods: dict[str, Method]) -> list[Job]:
+    x, models = (
+        torch.randn(cell.graph.nodes, cell.width_in),
+        implementations.everyone(cell, methods, compiles),
+    )
     return [Job(x, models, implementations.calls(models, x, cell.width_out, mode, for_x=cell.layer != "SGC"))]
+
+
+def _time_cell(setup: Setup, cell: Cell, mode: str) -> pd.DataFrame:
+    is_headline = cell.layer in PAPER_LAYERS and mode == "inference" and cell.graph not in setup.further
+    if compiles := setup.compiles and is_headline:
+        torch.compiler.reset()
+    jobs = partial(_layer_jobs, cell, mode, compiles)
+    times = time_methods(setup, jobs, warmup=cell.warmup, **checks_for(cell.layer, mode))
+    return labelled(times, **cell.labels, mode=mode)
 
 
 def time_layers(setup: Setup) -> pd.DataFrame:
     """A comparison for each layer, graph, widths, mode and method, with a row for each implementation."""
-    tables = []
-    for cell in progress(cells(setup), "Layers"):
-        for mode in MODES if cell.layer in setup.scale.full_layers else MODES[:1]:
-            jobs = partial(_layer_jobs, cell, mode)
-            times = time_methods(setup, jobs, warmup=cell.warmup, **_checks(cell.layer, mode))
-            tables.append(labelled(times, **cell.labels, mode=mode))
+    tables = [
+        _time_cell(setup, cell, mode)
+        for cell in progress(cells(setup), "Layers")
+        for mode in (MODES if cell.layer in setup.scale.full_layers else MODES[:1])
+    ]
     return pd.concat(tables, ignore_index=True)
+
+
+def time_middling_widths(setup: Setup) -> pd.DataFrame:
+    """As `time_layers`, for GCN inference at the widths that most models have, on one generated graph."""
+    graph = generated_graph(setup.scale.mid_graph, setup.seed)
+    chosen = [Cell("GCN", graph, *widths) for widths in setup.scale.mid_widths]
+    return pd.concat([_time_cell(setup, cell, "inference") for cell in chosen], ignore_index=True)
 
 
 def time_dgl_layers(setup: Setup) -> pd.DataFrame:
@@ -131,7 +150,7 @@ def time_mini_batches(setup: Setup) -> pd.DataFrame:
         )
         for mode in MODES if name in setup.scale.full_layers else MODES[:1]:
             times = time_methods(
-                setup, partial(_batch_jobs, cell, mode, batches[seeds]), **_checks(name, mode)
+                setup, partial(_batch_jobs, cell, mode, batches[seeds]), **checks_for(name, mode)
             )
             tables.append(labelled(times, **cell.labels, batch_edges=edges_per_batch, mode=mode))
     return pd.concat(tables, ignore_index=True)

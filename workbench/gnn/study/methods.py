@@ -125,7 +125,7 @@ def _check_again(model: nn.Module, pyg: nn.Module, x: Tensor, gradient_rtol: flo
         raise WrongAnswerError(f"on other features, {cause}") from None
     if error > 1e-4:
         raise WrongAnswerError(f"on other features, its output is {error:.2g} from PyG's")
-    if gradient_rtol is None:
+    if gradient_rtol is None or not list(pyg.parameters()):
         return
     grad = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
     wanted = torch.autograd.grad(expected, list(pyg.parameters()), grad)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from workbench.core.rivals import OK
 from workbench.core.timing import geomean, paired_speedup, verdict
-from workbench.gnn.study.setup import DGL, OURS
+from workbench.gnn.study.setup import COMPILED, DGL, OURS
 
 _RESAMPLES = 2000
 _FEWEST_ROUNDS = 6
@@ -50,8 +50,8 @@ def fastest(rows: pd.DataFrame, *prefixes: str) -> str | None:
 
 
 def best_rival(rows: pd.DataFrame) -> str:
-    """The fastest of PyG and DGL, never a user's method."""
-    name = fastest(rows, "PyG", DGL)
+    """The fastest of PyG, torch.compile and DGL, never a user's method."""
+    name = fastest(rows, "PyG", DGL, COMPILED)
     assert name is not None
     return name
 
@@ -83,13 +83,15 @@ def over_best_rival(rows: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def geomean_interval(ratios_by_cell: list[np.ndarray]) -> tuple[float, float, float]:
+def geomean_interval(
+    ratios_by_cell: list[np.ndarray], fewest_rounds: int = _FEWEST_ROUNDS
+) -> tuple[float, float, float]:
     """The geomean of the cells' medians, with a 95% interval from resampling each cell's rounds.
 
     It covers this run's timing noise on these cells, not other graphs or another day.
     """
     overall = geomean([np.median(ratios) for ratios in ratios_by_cell])
-    if min(map(len, ratios_by_cell)) < _FEWEST_ROUNDS:
+    if min(map(len, ratios_by_cell)) < fewest_rounds:
         return overall, np.nan, np.nan
     rng = np.random.default_rng(0)
     medians = [np.median(rng.choice(ratios, (_RESAMPLES, len(ratios))), axis=1) for ratios in ratios_by_cell]

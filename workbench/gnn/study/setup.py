@@ -1,5 +1,7 @@
 """What a run measures at each scale, and on which graphs."""
 
+import os
+import shutil
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -29,12 +31,13 @@ from workbench.gnn.rewriting import optimize
 Method = Callable[[nn.Module], Any]
 OURS = "ours"
 PYG_DEFAULT, PYG_PREPARED, PYG_CSR, DGL = "PyG default", "PyG prepared", "PyG CSR", "DGL"
+COMPILED = "torch.compile"
 TORCH_FIXED, TORCH_CHOSEN = "torch operators, DGL's association", "torch operators, chosen association"
 SELECTORS = ("learned", "analytic", "smaller_width")
 # With one machine and one system, choosing by either is one choice for all cells.
 HINDSIGHT = {"widths only": ["widths"], "graph only": ["graph"], "hardware only": [], "system only": []}
 _TAKEN = (
-    *(OURS, PYG_DEFAULT, PYG_PREPARED, PYG_CSR, DGL, TORCH_FIXED, TORCH_CHOSEN),
+    *(OURS, PYG_DEFAULT, PYG_PREPARED, PYG_CSR, DGL, COMPILED, TORCH_FIXED, TORCH_CHOSEN),
     *(*SELECTORS, *HINDSIGHT, "smaller width", "optimal", "torch", "learned_worst"),
 )
 _MOST_SEED = 2**30  # torch keeps 32 bits of a seed, and a run takes several
@@ -42,6 +45,11 @@ REFERENCE_GRAPHS = ("cora", "pubmed", "github")
 REFERENCE_WIDTHS = ((32, 32), (32, 256), (256, 256), (1024, 32))
 LAYERS = ("GCN", "GAT", "GIN", "SGC", "SGC uncached", "TAGCN", "GraphSAGE")
 PAPER_LAYERS = ("GCN", "GAT")
+OWN_LAYERS = ("own: gated", "own: distance attention")
+TRACED_LAYERS = (
+    *("GATv2", "Transformer", "GAT edge features", "GAT pair", "GINE", "GraphConv", "LightGCN", "APPNP"),
+    *("GCNII", "Cheb", "RGCN", "GraphSAGE max", "Hetero GATv2", *OWN_LAYERS),
+)
 MODES = ("inference", "training")
 # With no data, a generated graph of about the same size stands in.
 _STAND_INS = {
@@ -68,6 +76,15 @@ class Scale:
     sample_s: float
     epochs: int
     training_seeds: int
+    traced_layers: tuple[str, ...] = ("GATv2", "own: gated")
+    traced_width: int = 16
+    compiles: bool = False  # whether torch.compile is a rival, which takes seconds for each layer
+    mid_graph: str = "powerlaw-300-6"
+    mid_widths: tuple[tuple[int, int], ...] = ((16, 16),)
+    convolutions: tuple[str, ...] | None = ("CuGraphSAGEConv", "LGConv", "WLConv")  # None is all
+    convolution_graph: str = "powerlaw-300-6"
+    paper_call_s: float = 0.01  # the paper's grid takes the sizes at which a call should last no longer
+    paper_widths: tuple[int, ...] = (8, 64)
 
 
 _SCALES = {
@@ -102,6 +119,14 @@ _SCALES = {
         sample_s=0.004,
         epochs=60,
         training_seeds=1,
+        traced_layers=("GATv2", "GINE", "APPNP", "GraphSAGE max", "own: gated"),
+        traced_width=64,
+        mid_graph="powerlaw-10000-16",
+        mid_widths=((128, 128),),
+        convolutions=("ARMAConv", "CuGraphSAGEConv", "EdgeConv", "LGConv", "TransformerConv", "WLConv"),
+        convolution_graph="powerlaw-3000-10",
+        paper_call_s=0.03,
+        paper_widths=(32, 256),
     ),
     "paper": Scale(
         grid=REFERENCE_GRAPHS,
@@ -118,6 +143,15 @@ _SCALES = {
         sample_s=0.004,
         epochs=200,
         training_seeds=3,
+        traced_layers=TRACED_LAYERS,
+        traced_width=64,
+        compiles=True,
+        mid_graph="powerlaw-10000-16",
+        mid_widths=((64, 64), (128, 128), (384, 384), (64, 384), (384, 64)),
+        convolutions=None,
+        convolution_graph="powerlaw-3000-10",
+        paper_call_s=1.5,
+        paper_widths=(32, 256, 2048),
     ),
 }
 
@@ -176,6 +210,11 @@ class Setup:
     def training_seeds(self) -> range:
         """Runs with different seeds share none."""
         return range(self.seed * self.scale.training_seeds, (self.seed + 1) * self.scale.training_seeds)
+
+    @property
+    def compiles(self) -> bool:
+        """Whether torch.compile is among the rivals. On a CPU it needs a C++ compiler."""
+        return self.scale.compiles and bool(shutil.which(os.environ.get("CXX", "g++")))
 
     @property
     def policy(self) -> Policy:
@@ -252,6 +291,10 @@ def _load(name: str, seed: int) -> Graph:
     return Graph(
         Path(name).name if is_file else name.lower(), "generated" if is_generated(name) else "real", data
     )
+
+
+def generated_graph(name: str, seed: int) -> Graph:
+    return Graph(name, "generated", load_graph(name, seed=seed))
 
 
 def _load_or_stand_in(name: str, seed: int) -> Graph:
