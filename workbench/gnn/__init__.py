@@ -2,8 +2,8 @@
 
 from workbench.gnn import ir
 from workbench.gnn.calibration import calibrate
-from workbench.gnn.compositions import candidates
 from workbench.gnn.loading import load_graph
+from workbench.gnn.own_expressions import candidates, layer
 from workbench.gnn.rewriting import explain, optimize
 
-__all__ = ["calibrate", "candidates", "explain", "ir", "load_graph", "optimize"]
+__all__ = ["calibrate", "candidates", "explain", "ir", "layer", "load_graph", "optimize"]

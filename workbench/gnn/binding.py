@@ -1,6 +1,9 @@
 """Running a user's own expression: its operands are checked before any kernel trusts their shapes."""
 
+from collections.abc import Container
 from itertools import pairwise
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,21 +18,13 @@ from workbench.gnn.steps import Step
 from workbench.gnn.torch_state import is_traced
 from workbench.gnn.trees import GRAPH_KINDS, Node
 
+Shape = tuple[int, int] | None  # a scalar has none
 
-def run_on_tensors(tree: Node, steps: tuple[Step, ...], operands: dict[str, Tensor]) -> Tensor:
-    leaves = {node.text: node for node in tree.walk() if node.op == "leaf"}
-    if leaves.keys() != operands.keys():
-        raise WorkbenchError(
-            f"The operands are {', '.join(leaves)}; given were {', '.join(operands) or 'none'}."
-        )
-    for name, leaf in leaves.items():
-        _check_form(leaf, operands[name])
-    if len({(tensor.dtype, tensor.device) for tensor in operands.values()}) > 1:
-        raise WorkbenchError("The operands must have one dtype and lie on one device.")
-    heads = _heads(tree, operands)
-    shapes: dict[Node, tuple[int, int]] = {}
-    for node in tree.walk():
-        shapes[node] = _shape(node, [shapes[arg] for arg in node.args], operands, heads)
+
+def run_on_tensors(tree: Node, steps: tuple[Step, ...], given: dict[str, Any]) -> Tensor:
+    leaves = leaves_by_name(tree)
+    operands = checked_operands(leaves, given)
+    heads = checked_heads(tree, {name: shape_as(leaves[name], operands[name]) for name in leaves})
     if not steps:
         return operands[tree.text]
     bound = {name: _bound(leaf, operands[name]) for name, leaf in leaves.items()}
@@ -40,7 +35,46 @@ def run_on_tensors(tree: Node, steps: tuple[Step, ...], operands: dict[str, Tens
     return run_steps(steps, ("blas",) * len(steps), graph, Call(bound, heads=heads), on_kernels)
 
 
-def _check_form(leaf: Node, tensor: Tensor) -> None:
+def leaves_by_name(tree: Node) -> dict[str, Node]:
+    return {node.text: node for node in tree.walk() if node.op == "leaf"}
+
+
+def checked_operands(
+    leaves: dict[str, Node], given: dict[str, Any], unchecked: Container[str] = ()
+) -> dict[str, Any]:
+    """With each scalar, and each number that is written in the expression, as a vector of one entry."""
+    named = [name for name in leaves if name.isidentifier()]
+    if set(named) != given.keys():
+        raise WorkbenchError(f"The operands are {', '.join(named)}; given were {', '.join(given) or 'none'}.")
+    operands = {name: given[name] for name in named if not leaves[name].is_scalar}
+    tensors = {name: tensor for name, tensor in operands.items() if name not in unchecked}
+    for name, tensor in tensors.items():
+        check_form(leaves[name], tensor)
+    if len({(tensor.dtype, tensor.device) for tensor in tensors.values()}) > 1:
+        raise WorkbenchError("The operands must have one dtype and lie on one device.")
+    like = next(iter(tensors.values()))
+    for name in leaves.keys() - operands.keys():
+        scalar = given[name] if name in given else float(name)
+        if not (isinstance(scalar, Real) or (isinstance(scalar, Tensor) and scalar.numel() == 1)):
+            raise WorkbenchError(f"{name} must be a number, or a tensor of one.")
+        operands[name] = torch.as_tensor(scalar, dtype=like.dtype, device=like.device).reshape(1)
+    return operands
+
+
+def shape_as(leaf: Node, tensor: Tensor) -> Shape:
+    return None if leaf.is_scalar else (len(tensor), tensor.shape[-1])
+
+
+def checked_heads(tree: Node, leaf_shapes: dict[str, Shape]) -> int:
+    """The number of attention heads. Shapes that do not fit raise."""
+    heads, shapes = _heads(tree, leaf_shapes), dict[Node, Shape]()
+    for node in tree.walk():
+        args = [shapes[arg] for arg in node.args]
+        shapes[node] = leaf_shapes[node.text] if node.op == "leaf" else _shape(node, args, heads)
+    return heads
+
+
+def check_form(leaf: Node, tensor: Tensor) -> None:
     wanted = {"sparse": "a sparse matrix", "diagonal": "a vector"}.get(leaf.kind, "a dense matrix")
     if not (
         isinstance(tensor, Tensor)
@@ -66,22 +100,22 @@ def _bound(leaf: Node, tensor: Tensor) -> Tensor | SparseMatrix:
     return SparseMatrix.from_edges(pattern, entries.values() if leaf.weighted else None)
 
 
-def _heads(tree: Node, operands: dict[str, Tensor]) -> int:
+def _heads(tree: Node, shapes: dict[str, Any]) -> int:
     """From a per-head weight whose width is known: that of the scores, or of another weight's rows."""
     weights = [node for node in tree.walk() if node.op == "leaf" and node.kind == "weight"]
-    known = {SCORE_WIDTH: 2, **{node.depth: len(operands[node.text]) for node in weights}}
-    counts = (operands[w.text].shape[1] // known[w.width] for w in weights if w.per_head and w.width in known)
+    known = {SCORE_WIDTH: 2, **{node.depth: shapes[node.text][0] for node in weights}}
+    counts = (shapes[w.text][1] // known[w.width] for w in weights if w.per_head and w.width in known)
     return max(1, next(counts, 1))
 
 
-def _shape(
-    node: Node, args: list[tuple[int, int]], operands: dict[str, Tensor], heads: int
-) -> tuple[int, int]:
-    if node.op == "leaf":
-        return len(operands[node.text]), operands[node.text].shape[-1]
+def _shape(node: Node, given: list[Shape], heads: int) -> Shape:
+    if not (args := [shape for shape in given if shape is not None]):
+        return None
+    if node.op == "merge" and len(args) == 1:  # a multiple of the identity is square
+        args.append((args[0][0], args[0][0]))
     (rows, columns), last = args[0], args[-1]
     own_heads = heads if node.per_head else 1
-    if node.op in ("add", "merge"):
+    if node.op in ("add", "merge", "multiply"):
         fits, shape = args[0] == last, last
     elif node.op == "attention":
         fits, shape = rows <= columns and last == (columns, 2 * own_heads), args[0]

@@ -33,6 +33,7 @@ _SLICES = 20
 _FEWEST_SAMPLES = 4
 
 Jobs = dict[Work, Callable[[], Any]]
+Primitives = Callable[[Pattern, torch.Tensor, random.Random], Jobs]  # from a graph, and noise for operands
 
 
 def calibrate(*, budget_s: float = 60.0, seed: int = 0) -> pd.DataFrame:
@@ -59,10 +60,13 @@ def calibrate(*, budget_s: float = 60.0, seed: int = 0) -> pd.DataFrame:
     return report
 
 
-def fit_cost_model(budget_s: float, seed: int = 0) -> tuple[CostModel, pd.DataFrame]:
+def fit_cost_model(
+    budget_s: float, seed: int = 0, jobs_on: Primitives | None = None
+) -> tuple[CostModel, pd.DataFrame]:
+    """To our kernels, or to the primitives that `jobs_on` sets up."""
     budget_s = number("budget_s", budget_s, positive=True)
     seed = whole_number("seed", seed, most=2**32 - 1)
-    samples = _profile(0.9 * budget_s, random.Random(seed))
+    samples = _profile(0.9 * budget_s, random.Random(seed), jobs_on or _our_jobs)
     forests, rows = {}, []
     for primitive in sorted({work.primitive for work, _ in samples}):
         inputs = np.array([feature_vector(work) for work, _ in samples if work.primitive == primitive])
@@ -113,7 +117,7 @@ def _flattened(regressor: Any) -> Forest:
     )
 
 
-def _profile(budget_s: float, rng: random.Random) -> list[tuple[Work, float]]:
+def _profile(budget_s: float, rng: random.Random, jobs_on: Primitives) -> list[tuple[Work, float]]:
     """Works with log(measured / analytic). Each sample's primitives are interleaved, as in a layer."""
     threads, start = torch.get_num_threads(), time.monotonic()
     samples: list[tuple[Work, float]] = []
@@ -124,7 +128,7 @@ def _profile(budget_s: float, rng: random.Random) -> list[tuple[Work, float]]:
         ):
             pattern = _random_pattern(rng, small=time.monotonic() > start + budget_s)
             for _ in range(2):
-                jobs = _sparse_jobs(pattern, noise, rng) | _dense_jobs(pattern.shape[0], noise, rng)
+                jobs = jobs_on(pattern, noise, rng)
                 times = compare(
                     {str(work): job for work, job in jobs.items()},
                     rounds=3,
@@ -162,6 +166,19 @@ def _matrices(
     noise: torch.Tensor, first: tuple[int, int], second: tuple[int, int]
 ) -> tuple[torch.Tensor, ...]:
     return noise[: math.prod(first)].view(first), noise[_MOST_FLOATS:][: math.prod(second)].view(second)
+
+
+def random_operands(pattern: Pattern, noise: torch.Tensor, rng: random.Random) -> tuple[tuple[Any, ...], ...]:
+    """An SpMM with its features, and a GEMM with its two matrices."""
+    rows, graph = pattern.shape[0], graph_features(pattern)
+    gathering = _affordable(lambda: Work("spmm", rows, rng.choice(_WIDTHS), graph=graph))
+    product = _affordable(lambda: Work("blas", rows, rng.choice(_WIDTHS), rng.choice(_WIDTHS)))
+    x = noise[: rows * gathering.width].view(rows, -1)
+    return (gathering, x), (product, *_matrices(noise, (rows, product.depth), (product.depth, product.width)))
+
+
+def _our_jobs(pattern: Pattern, noise: torch.Tensor, rng: random.Random) -> Jobs:
+    return _sparse_jobs(pattern, noise, rng) | _dense_jobs(pattern.shape[0], noise, rng)
 
 
 def _sparse_jobs(pattern: Pattern, noise: torch.Tensor, rng: random.Random) -> Jobs:

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.core.errors import WorkbenchError
 from workbench.gnn import pruning
 from workbench.gnn.binding import run_on_tensors
 from workbench.gnn.enumeration import enumerate_trees
@@ -24,6 +23,7 @@ class Candidate:
     """One way to compute an expression."""
 
     tree: Node
+    predicted_ms: float | None = None  # as `gnn.candidates` gives it
 
     @property
     def text(self) -> str:
@@ -40,11 +40,11 @@ class Candidate:
         """What sets it apart, in words. Candidates may share a name."""
         return ", ".join(_traits(self.tree.walk())) or "plain"
 
-    def run(self, **operands: Tensor) -> Tensor:
+    def run(self, **operands: Any) -> Tensor:
         """Compute it, with gradients, on operands given by name.
 
-        An adjacency is a torch sparse matrix, a diagonal is a vector, and features and weights are
-        matrices. The graph is sorted afresh at each call.
+        An adjacency is a torch sparse matrix, a diagonal is a vector, a scalar is a number or a tensor of
+        one, and features and weights are matrices. The graph is sorted afresh at each call.
         """
         return run_on_tensors(self.tree, self.steps, operands)
 
@@ -53,33 +53,11 @@ class Candidate:
         return lower(self.tree)
 
     def __repr__(self) -> str:
-        return f"<{self.name}: {self.text}>"
+        cost = "" if self.predicted_ms is None else f", predicted {self.predicted_ms:.3g} ms"
+        return f"<{self.name}: {self.text}{cost}>"
 
 
-def candidates(expression: Expression, *, prune: bool = True) -> list[Candidate]:
-    """Derive the re-associations of an expression: the offline half of SENSEi.
-
-    Args:
-        expression: a layer written in `gnn.ir`.
-        prune: keep only those that can be the cheapest at some widths.
-
-    Returns:
-        The candidates. Each has a `name`, its bracketing as `text`, a count of its `primitives`, and
-        `run(**operands)`, which computes it with gradients: an adjacency is a torch sparse matrix, a
-        diagonal is a vector, and features and weights are matrices.
-
-    Example:
-        >>> import torch
-        >>> from workbench import gnn
-        >>> from workbench.gnn import ir
-        >>> found = gnn.candidates(ir.adjacency("A") @ ir.features("H") @ ir.weight("W"))
-        >>> sorted(candidate.text for candidate in found)
-        ['(A H) W', 'A (H W)']
-        >>> found[0].run(A=torch.ones(2, 2).to_sparse(), H=torch.ones(2, 3), W=torch.ones(3, 1)).tolist()
-        [[6.0], [6.0]]
-    """
-    if not isinstance(expression, Expression):
-        raise WorkbenchError(f"candidates takes an expression of gnn.ir, not a {type(expression).__name__}.")
+def derived(expression: Expression, prune: bool = True) -> list[Candidate]:
     trees = enumerate_trees(expression, pruning.prune) if prune else enumerate_trees(expression)
     return [Candidate(tree) for tree in trees]
 
@@ -87,7 +65,7 @@ def candidates(expression: Expression, *, prune: bool = True) -> list[Candidate]
 @cache
 def candidates_of(layer: Callable[..., Expression], *options: Any) -> tuple[Candidate, ...]:
     """The pruned candidates of a built-in layer, derived once."""
-    return tuple(candidates(layer(*options)))
+    return tuple(derived(layer(*options)))
 
 
 def _traits(nodes: list[Node]) -> list[str]:

@@ -35,7 +35,7 @@ def enumerate_trees(expression: Expression, thin: Thinning = lambda nodes: nodes
     if not complete:
         raise WorkbenchError(
             f"`{expression}` cannot be computed: each product needs graph operands, then features, then "
-            "weights whose widths follow on, and the terms of a sum need equal widths."
+            "weights whose widths follow on, and the terms of a sum, or two matrices joined by *, need equal widths."
         )
     return thin(complete)
 
@@ -53,8 +53,9 @@ def _distinct(nodes: Iterable[Node | None]) -> list[Node]:
 
 def _forms(expression: Expression) -> list[Expression]:
     """As written, multiplied out, in Horner's form, and with each common ending taken out."""
-    terms = _expanded(expression)
+    terms = list(map(ir.scalars_first, _expanded(expression)))
     forms = [expression, ir.total(*(ir.product(*term) for term in terms)), _horner(terms)]
+    forms.append(_horner(list(map(_scalars_after_graph, terms))))
     for length in range(1, min(map(len, terms))):
         if len({term[-length:] for term in terms}) == 1:
             forms.append(
@@ -63,8 +64,17 @@ def _forms(expression: Expression) -> list[Expression]:
     return list(dict.fromkeys(forms))
 
 
+def _scalars_after_graph(term: tuple[Expression, ...]) -> tuple[Expression, ...]:
+    """So that terms which differ in a scalar still have a common beginning."""
+    scalars, rest = tuple(filter(ir.is_scalar, term)), tuple(itertools.filterfalse(ir.is_scalar, term))
+    graph = tuple(
+        itertools.takewhile(lambda each: isinstance(each, Leaf) and each.kind in trees.GRAPH_KINDS, rest)
+    )
+    return graph + scalars + rest[len(graph) :]
+
+
 def _expanded(expression: Expression) -> list[tuple[Expression, ...]]:
-    if isinstance(expression, Sum):
+    if isinstance(expression, Sum) and not ir.is_scalar(expression):
         return [term for part in expression.parts for term in _expanded(part)]
     if isinstance(expression, Product):
         return [sum(choice, ()) for choice in itertools.product(*map(_expanded, expression.parts))]

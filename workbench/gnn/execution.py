@@ -37,11 +37,17 @@ class GraphOperands:
         return self.values[node.text]
 
 
+def _for_rows(diagonal: Any, rows: int) -> Any:
+    """A scalar is held as a diagonal of one entry."""
+    return diagonal if diagonal is None or len(diagonal) == rows else diagonal.expand(rows).contiguous()
+
+
 def _graph_value(node: Node, args: list[Any], on_kernels: bool) -> Any:
     if node.op == "merge":
-        return args[1].plus_diagonal(args[0])
+        return args[1].plus_diagonal(_for_rows(args[0], args[1].pattern.shape[0]))
     if node.op == "sddmm":
         left, matrix, right = [*args, None][:3] if node.args[0].kind == "diagonal" else [None, *args]
+        left, right = map(_for_rows, (left, right), matrix.pattern.shape)
         return (kernel_primitives if on_kernels else torch_primitives).scale_entries(matrix, left, right)
     return args[0] + args[1] if node.op == "add" else args[0] * args[1]
 
@@ -112,6 +118,7 @@ def _run_step(
         x, weight = values[step.x.text], _weight(step.operand, values, call.heads)
         if isinstance(x, SparseMatrix):
             return primitives.spmm(x, weight.contiguous(), left, None, None, addend, bias, **options)
+        left = _for_rows(left, len(x))
         groups = call.heads if step.x.per_head else 1
         if method == "blas":
             return torch_primitives.gemm(x, weight, groups, left, addend, bias)
@@ -119,11 +126,16 @@ def _run_step(
     x = _dense(step.x, values)
     if step.op == "spmm":
         matrix, right, own = (graph.value(node, on_kernels) for node in (step.operand, step.right, step.own))
+        rows, columns = matrix.pattern.shape
+        left, right, own = _for_rows(left, rows), _for_rows(right, columns), _for_rows(own, rows)
         return primitives.spmm(matrix, x, left, right, own, addend, bias, **options)
     if step.op == "attend":
         assert step.operand is not None
         matrix, scores = graph.value(step.operand.args[0], on_kernels), _dense(step.operand.args[1], values)
         return primitives.attend(matrix.pattern, scores, x, not step.x.per_head, call.slope, call.keep, bias)
+    if step.op == "multiply":
+        assert step.operand is not None
+        return summed(x * _dense(step.operand, values), bias)
     if step.op in ("scale", "add"):
         return summed(scaled(left, x), addend, bias)
     return summed(getattr(functional, step.op)(x), bias)

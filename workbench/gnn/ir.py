@@ -1,4 +1,4 @@
-"""The matrix IR. Write a layer with `@` and `+`, and `gnn.candidates` derives the ways to compute it.
+"""The matrix IR. Write a layer with `@`, `+`, `-` and `*`, and `gnn.candidates` derives the ways to compute it.
 
     A, D = ir.adjacency("A"), ir.diagonal("D")
     layer = D @ A @ D @ ir.features("H") @ ir.weight("W")
@@ -8,38 +8,73 @@ A product keeps no brackets, so the order in which it was written does not matte
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
 from workbench.core.checks import one_of
 from workbench.core.errors import WorkbenchError
 
-__all__ = ["Expression", "activation", "adjacency", "attention", "diagonal", "features", "weight"]
+__all__ = ["Expression", "activation", "adjacency", "attention", "diagonal", "features", "scalar", "weight"]
 
 ACTIVATIONS = ("relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid")
 SCORE_WIDTH = "2"
 
 
 class Expression:
-    """A matrix expression. Get one from the functions of `gnn.ir`; `@` and `+` build larger ones.
+    """A matrix expression. Get one from the functions of `gnn.ir`; operators build larger ones.
+
+    `@` is the matrix product, and `+` and `-` join terms of one shape. `*` multiplies by a number or a
+    `scalar`, or multiplies two feature matrices entry by entry.
 
     Example:
         >>> from workbench.gnn import ir
         >>> A, H = ir.adjacency("A"), ir.features("H")
         >>> print((A @ H + H) @ ir.weight("W"))
         (A H + H) W
+        >>> print(0.9 * A @ H - H * H)
+        0.9 A H + -1 (H * H)
     """
 
     def __matmul__(self, other: Expression) -> Expression:
         return product(self, _checked(other))
 
-    def __add__(self, other: Expression) -> Expression:
-        return total(self, _checked(other))
+    def __add__(self, other: Expression | float) -> Expression:
+        return total(self, _beside(self, other))
+
+    def __radd__(self, other: float) -> Expression:
+        return total(_beside(self, other), self)
+
+    def __neg__(self) -> Expression:
+        return self * -1
+
+    def __sub__(self, other: Expression | float) -> Expression:
+        return self + -_beside(self, other)
+
+    def __rsub__(self, other: float) -> Expression:
+        return _beside(self, other) + -self
+
+    def __mul__(self, other: Expression | float) -> Expression:
+        factor = number(other) if isinstance(other, Real) else _checked(other)
+        if is_scalar(factor) or is_scalar(self):
+            return product(*scalars_first((*factors_of(factor), *factors_of(self))))
+        return Barrier("multiply", (self, factor))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: float) -> Expression:
+        if not isinstance(other, Real) or other == 0:
+            raise WorkbenchError(
+                f"An expression can be divided only by a number other than 0, not by {other}."
+            )
+        return self * (1 / other)
 
 
 @dataclass(frozen=True)
 class Leaf(Expression):
     name: str
-    kind: str  # sparse, diagonal, features or weight
+    kind: str  # sparse, diagonal, features, weight, scalar, or number, whose name is its value
     depth: str = ""  # a weight's rows
     width: str = ""
     weighted: bool = False
@@ -47,7 +82,7 @@ class Leaf(Expression):
     on_targets: bool = False
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.name, str) and self.name.isidentifier()):
+        if self.kind != "number" and not (isinstance(self.name, str) and self.name.isidentifier()):
             raise WorkbenchError(f"An operand's name must be an identifier, not {self.name!r}.")
 
     def __str__(self) -> str:
@@ -78,6 +113,10 @@ class Barrier(Expression):
     parts: tuple[Expression, ...]
 
     def __str__(self) -> str:
+        if self.function == "multiply":
+            return (
+                f"({' * '.join(f'({part})' if isinstance(part, Sum) else str(part) for part in self.parts)})"
+            )
         return f"{self.function}({', '.join(map(str, self.parts))})"
 
 
@@ -156,6 +195,24 @@ def weight(name: str, rows: str = "in", columns: str = "out", *, per_head: bool 
     return Leaf(name, "weight", depth=rows, width=columns, per_head=per_head)
 
 
+def scalar(name: str) -> Expression:
+    """One number that is given later or learned. A fixed one can be written as it is: `0.9 * H`.
+
+    Args:
+        name: an identifier, which is its keyword in a candidate's `run`.
+
+    Returns:
+        The operand.
+
+    Example:
+        >>> from workbench.gnn import ir
+        >>> A, H = ir.adjacency("A"), ir.features("H")
+        >>> print((1 + ir.scalar("eps")) * H + A @ H)
+        (1 + eps) H + A H
+    """
+    return Leaf(name, "scalar")
+
+
 def activation(function: str, operand: Expression) -> Expression:
     """An element-wise function. No product is re-associated across it.
 
@@ -206,6 +263,26 @@ def total(*parts: Expression) -> Expression:
     return flat[0] if len(flat) == 1 else Sum(flat)
 
 
+def number(value: Any) -> Expression:
+    if not math.isfinite(value):
+        raise WorkbenchError(f"A number in an expression must be finite, not {value}.")
+    return Leaf(repr(float(value)).removesuffix(".0"), "number")
+
+
+def is_scalar(expression: Expression) -> bool:
+    return all(leaf.kind in ("scalar", "number") for leaf in leaves_of(expression))
+
+
+def scalars_first(factors: tuple[Expression, ...]) -> tuple[Expression, ...]:
+    """The same product, with its numbers multiplied out and its scalars in front."""
+    numbers = [factor for factor in factors if isinstance(factor, Leaf) and factor.kind == "number"]
+    others = sorted(
+        (factor for factor in factors if factor not in numbers), key=lambda each: not is_scalar(each)
+    )
+    value = math.prod(float(each.name) for each in numbers)
+    return tuple(others) if value == 1 and others else (number(value), *others)
+
+
 def factors_of(expression: Expression) -> tuple[Expression, ...]:
     return expression.parts if isinstance(expression, Product) else (expression,)
 
@@ -220,6 +297,16 @@ def leaves_of(expression: Expression) -> list[Leaf]:
         return [expression]
     assert isinstance(expression, Product | Sum | Barrier)
     return list(dict.fromkeys(leaf for part in expression.parts for leaf in leaves_of(part)))
+
+
+def check_expression(function: str, expression: object) -> None:
+    if not isinstance(expression, Expression):
+        raise WorkbenchError(f"{function} takes an expression of gnn.ir, not a {type(expression).__name__}.")
+
+
+def _beside(expression: Expression, term: object) -> Expression:
+    """A number is a term only beside scalars: beside a matrix it could mean ones or the identity."""
+    return number(term) if isinstance(term, Real) and is_scalar(expression) else _checked(term)
 
 
 def _checked(operand: object) -> Expression:

@@ -191,7 +191,8 @@ class _Costing:
         if self._trained(step.x):
             yield Work("blas" if method == "blas" else "tiled", rows, depth, width, groups)
         if step.operand.op == "fold":
-            fold = Work("blas", depth, 2, self.widths[step.operand.args[0].width], self._heads(step.operand))
+            inner, outer = (self.widths[node.width] for node in step.operand.args)
+            fold = Work("blas", depth, outer, inner, self._heads(step.operand))
             yield from [fold] * (3 if self._trained(step.operand) else 1)
 
     def _sparse_gemm(self, step: Step) -> Iterator[Work]:

@@ -12,10 +12,10 @@ _PRODUCTS = ("spmm", "gemm")
 class Step:
     """`result = diag(left) op(operand, diag(right) x) + diag(own) x + addend`; most parts are optional."""
 
-    op: str  # spmm, gemm, attend, scale, add or an activation
+    op: str  # spmm, gemm, attend, scale, add, multiply or an activation
     result: Node
     x: Node
-    operand: Node | None = None  # the sparse matrix, the weight or the attention
+    operand: Node | None = None  # the sparse matrix, the weight, the attention or the other factor
     left: Node | None = None
     right: Node | None = None
     own: Node | None = None
@@ -26,7 +26,8 @@ class Step:
     def inputs(self) -> list[Node]:
         """The node features that it reads."""
         scores = self.operand.args[1] if self.op == "attend" and self.operand else None
-        return [node for node in (self.x, self.addend, scores) if node is not None]
+        factor = self.operand if self.op == "multiply" else None
+        return [node for node in (self.x, self.addend, scores, factor) if node is not None]
 
 
 def lower(tree: Node) -> tuple[Step, ...]:
@@ -67,6 +68,8 @@ def _step_for(node: Node, uses: Counter[Node]) -> Step:
             return Step("gemm", node, x, weight, left=left)
         case "attend", (attention, x):
             return Step("attend", node, x, attention)
+        case "multiply", (x, factor):
+            return Step("multiply", node, x, factor)
         case "scale", (diagonal, x):
             if is_private(x, *_PRODUCTS) and (inner := _step_for(x, uses)).left is None:
                 return replace(inner, result=node, left=diagonal)

@@ -17,8 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _NO_SLOT = -1
-# Something that we cannot see fills in what these return.
-_UNSEEN_WRITES = ("empty", "lift_fresh")
 
 
 class _Entry(NamedTuple):
@@ -69,7 +67,9 @@ class _Recorder(TorchDispatchMode):
     def _add_operator(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         is_idle_dropout = operator is torch.ops.aten.dropout.default and not args[2]
         is_random = torch.Tag.nondeterministic_seeded in operator.tags and not is_idle_dropout
-        is_unseen = any(word in operator.name() for word in _UNSEEN_WRITES)
+        # Something that we cannot see fills in an empty tensor, or one that lies in NumPy's memory.
+        is_borrowed = "lift_fresh" in operator.name() and not result.untyped_storage().resizable()
+        is_unseen = is_borrowed or "empty" in operator.name()
         edits_others = operator._schema.is_mutable and _storage(args[0]) not in self.written
         has_plain_options = not any(isinstance(option, Tensor) for option in kwargs.values())
         is_plain = has_plain_options and isinstance(result, Tensor | int | float)

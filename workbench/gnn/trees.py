@@ -15,13 +15,14 @@ class Node:
 
     op: str
     text: str
-    kind: str  # as a `Leaf`'s, or attention
+    kind: str  # as a `Leaf`'s, or attention; a scalar is a diagonal
     args: tuple[Node, ...] = field(default=(), repr=False)
     depth: str = ""
     width: str = ""
     weighted: bool = False
     per_head: bool = False
     on_targets: bool = False
+    is_scalar: bool = False  # of a leaf
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Node) and self.text == other.text
@@ -44,16 +45,18 @@ class Node:
 
 
 def leaf_node(leaf: Leaf) -> Node:
+    is_scalar = leaf.kind in ("scalar", "number")
     return Node(
         "leaf",
         leaf.name,
-        leaf.kind,
+        "diagonal" if is_scalar else leaf.kind,
         (),
         leaf.depth,
         leaf.width,
         leaf.weighted,
         leaf.per_head,
         leaf.on_targets,
+        is_scalar,
     )
 
 
@@ -104,6 +107,9 @@ def add(left: Node, right: Node) -> Node | None:
 
 
 def apply(function: str, args: tuple[Node, ...]) -> Node | None:
+    if function == "multiply":
+        summed = add(*args)
+        return _made(function, summed, args, " * ") if summed and summed.kind == "features" else None
     text = f"{function}({', '.join(unbracketed(arg) for arg in args)})"
     if function != "attention":
         return replace(args[0], op=function, args=args, text=text) if args[0].kind == "features" else None

@@ -99,11 +99,22 @@ class Engine:
     replayer: Replayer = field(default_factory=Replayer)
     decision: Decision | None = None
     fallback_reason: str | None = None
+    edge_counts: tuple[int, ...] = ()  # of the last graphs
     tracing: Tracing = field(default_factory=Tracing)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles start afresh: all but the policy can be rebuilt."""
         return Engine, () if self.policy == Policy() else (self.policy,)
+
+    def meets_new_graph(self, edges: int) -> bool:
+        """Whether the layer seems to be fed mini-batches, going by their numbers of edges alone."""
+        if edges in self.edge_counts:
+            return False
+        is_full, self.edge_counts = (
+            len(self.edge_counts) == _KEPT_GRAPHS,
+            (edges, *self.edge_counts)[:_KEPT_GRAPHS],
+        )
+        return is_full and self.policy.race and not (torch.is_grad_enabled() and may_hook_saved_tensors())
 
     def structure(
         self, key: Hashable, indices: tuple[Tensor, ...], build: Callable[..., Pattern]

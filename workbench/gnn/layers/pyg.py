@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch.nn import functional
@@ -34,6 +35,7 @@ from workbench.gnn.pattern import Loops, as_constants
 from workbench.gnn.sparse_matrix import SparseMatrix
 from workbench.gnn.torch_primitives import summed
 
+_FEWEST_BATCH_FLOATS = 2**19  # edges x width
 _FEWEST_MULTIPLICATIONS = 2**25  # a lone product smaller than this is done sooner than planned
 
 
@@ -46,6 +48,20 @@ class _RewrittenPyg(TracedPyg):
         require(self.node_dim in (0, -2), f"node_dim is {self.node_dim}")
         require(not has_hooks(aggregator), "its message passing has hooks")
         check_message_passing(self)
+
+    def _is_small_batch(self, x: Any, edge_index: Any) -> bool:
+        """Where PyG prepares nothing, it is done with a small new graph before we have sorted it."""
+        if torch.compiler.is_compiling() or type(edge_index) is not Tensor or edge_index.is_sparse:
+            return False
+        engine, sources = self._engine, x[0] if type(x) is tuple else x
+        if not (
+            type(sources) is Tensor and sources.dim() and engine.meets_new_graph(edge_index.numel() // 2)
+        ):
+            return False
+        is_small = edge_index.numel() // 2 * sources.shape[-1] < _FEWEST_BATCH_FLOATS
+        if is_small:
+            engine.fallback_reason = "its graphs kept changing, and were too small to be worth sorting"
+        return is_small
 
     @property
     def _is_mean(self) -> bool:
@@ -176,6 +192,8 @@ class GINConv(_RewrittenPyg, pyg.GINConv):
     _aggregations = (SumAggregation, MeanAggregation)
 
     def forward(self, x: Any, edge_index: Any, size: Any = None) -> Tensor:
+        if self._is_small_batch(x, edge_index):
+            return self._original(x, edge_index, size)
         return self._fast_or_original(self._fast, x, edge_index, size)
 
     def candidates(self) -> tuple[Candidate, ...]:
@@ -193,6 +211,8 @@ class SAGEConv(_RewrittenPyg, pyg.SAGEConv):
     _aggregations = (SumAggregation, MeanAggregation)
 
     def forward(self, x: Any, edge_index: Any, size: Any = None) -> Tensor:
+        if self._is_small_batch(x, edge_index):
+            return self._original(x, edge_index, size)
         return self._fast_or_original(self._fast, x, edge_index, size)
 
     def candidates(self) -> tuple[Candidate, ...]:

@@ -21,7 +21,7 @@ from workbench.gnn.layers.base import (
 )
 from workbench.gnn.layers.replay import signature_of
 from workbench.gnn.layers.tracing.dgl_calls import let_traces_see_dgl
-from workbench.gnn.layers.tracing.facts import is_constant, leaves_of
+from workbench.gnn.layers.tracing.facts import CONSTANTS, leaves_of
 from workbench.gnn.layers.tracing.trace import Trace, active_trace, is_edge_index
 from workbench.gnn.layers.tracing.trial import Style, Verdict, is_dgl_graph, judge
 from workbench.gnn.layers.tracing.values import Scope, UntraceableError
@@ -182,7 +182,9 @@ def _kind_of(given: Any) -> Hashable:
         require(given.is_cpu, "only layers on the CPU are traced")
         return given.dtype, given.requires_grad, given.shape[1:] if given.is_floating_point() else given.dim()
     is_copyable = (
-        is_constant(given) or isinstance(given, BaseData | nn.Module | FunctionType) or is_dgl_graph(given)
+        type(given) in CONSTANTS
+        or isinstance(given, BaseData | nn.Module | FunctionType)
+        or is_dgl_graph(given)
     )
     require(is_copyable, f"an argument is a {type(given).__name__}")
     return given if type(given) is bool else type(given)

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from workbench.core.checks import one_of
 from workbench.core.style import COLOUR_OF_KIND, GREY, new_figure, styled
 from workbench.core.widgets import slider, under_controls
-from workbench.gnn.compositions import Candidate, candidates
+from workbench.gnn.compositions import Candidate, derived
 from workbench.gnn.graph_features import GraphFeatures
 from workbench.gnn.ir import leaves_of
 from workbench.gnn.selection import Problem, plans_for
@@ -19,7 +19,7 @@ from workbench.gnn.study.tables import EXPRESSIONS
 
 @cache
 def _candidates(layer: str) -> tuple[Candidate, ...]:
-    return tuple(candidates(EXPRESSIONS[layer]))
+    return tuple(derived(EXPRESSIONS[layer]))
 
 
 @styled()

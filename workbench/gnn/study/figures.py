@@ -122,7 +122,7 @@ def plot_headline(cells: pd.DataFrame) -> Figure:
         axes.scatter(means, means.index.map(rows.index) + shift, marker="|", s=140, color="black")
     axes.set_yticks(range(len(rows)), rows)
     axes.invert_yaxis()
-    axes.set_title("Measured speed-up over the best of PyG and DGL in each cell")
+    axes.set_title("Measured speed-up over the best rival in each cell")
     _ratio_axis(axes, "a dot for each graph and widths; the bar is their geomean")
     figure.legend(loc="outside right upper")
     _note_failures(figure, cells)
@@ -160,7 +160,7 @@ def plot_grid(cells: pd.DataFrame, mode: str) -> Figure:
             axes.set_xticks(range(grid.shape[1]), grid.columns.str.replace("->", "\nto "))
             axes.set_yticks(range(len(grid)), grid.index)
             axes.set_title(panel.layer.iloc[0])
-    figure.suptitle(f"Measured {mode} speed-up over the best of PyG and DGL, by graph and widths")
+    figure.suptitle(f"Measured {mode} speed-up over the best rival, by graph and widths")
     _note_failures(figure, timed)
     return figure
 
@@ -213,7 +213,7 @@ def plot_selectors(selectors: pd.DataFrame) -> Figure:
         selectors.groupby("layer", sort=False), figure.subplots(1, 2), strict=True
     ):
         series = {
-            "measured here, over DGL's association on our kernels": (
+            "measured here": (
                 group.speedup,
                 COLOUR_OF_KIND["measured"],
             ),
@@ -247,4 +247,56 @@ def plot_floors(floors: pd.DataFrame) -> Figure:
         axes.grid()
     axes.invert_yaxis()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    return figure
+
+
+@styled()
+def plot_by_size(cells: pd.DataFrame) -> Figure:
+    """The paper's speed-up against the graph's size, from `paper_cells`."""
+    figure = new_figure(11, 6.4)
+    widths = cells.widths.str.split("->", expand=True).astype(int)
+    cells = cells.assign(rises=widths[0] < widths[1])
+    panels = figure.subplots(2, 2, sharex=True, sharey="row")
+    for (layer, group), row in zip(cells.groupby("layer", sort=False), panels, strict=True):
+        for axes, rises in zip(row, (True, False), strict=True):
+            families = group[group.rises == rises].groupby("family", sort=False)
+            for (family, own), colour in zip(families, (BLUE, ORANGE, GREEN, PURPLE, GREY), strict=False):
+                for _, line in own.sort_values("entries").groupby("widths"):
+                    axes.plot(line.entries, line.speedup, color=colour, lw=0.8, alpha=0.6)
+                axes.plot(own.entries, own.speedup, "o", color=colour, ms=3.5, label=family)
+            axes.axhline(1, color="black", lw=0.8)
+            axes.set(
+                xscale="log",
+                yscale="log",
+                title=f"{layer}, {'rising' if rises else 'equal or falling'} widths",
+            )
+            axes.yaxis.set(
+                major_locator=LogLocator(subs=(1, 1.5, 2, 3, 5, 7)),
+                minor_locator=NullLocator(),
+                major_formatter=FormatStrFormatter("%gx"),
+            )
+        row[0].set_ylabel("measured speed-up over DGL's layer")
+    for axes in panels[-1]:
+        axes.set_xlabel("entries of the generated graph; a line for each pair of widths")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    return figure
+
+
+@styled()
+def plot_kernel_shares(shares: pd.DataFrame) -> Figure:
+    """From `kernel_shares`. On a logarithmic axis the parts' factors lie end to end."""
+    figure = new_figure(9, 1.5 + 0.4 * len(shares))
+    axes, labels, reached = figure.subplots(), shares.layer + ", " + shares.graph, np.ones(len(shares))
+    parts = shares.columns.drop(["layer", "graph", "input", "total", "kind"])
+    for part, colour in zip(parts, (BLUE, ORANGE, GREEN, PURPLE), strict=True):
+        gains = shares[part].to_numpy()
+        bars = axes.barh(labels, reached * (gains - 1), left=reached, color=colour, label=part)
+        for bar, start, gain in zip(bars, reached, gains, strict=True):
+            text, middle = f"{gain:.2f}" if gain > 1.1 else "", bar.get_y() + bar.get_height() / 2
+            axes.text(start * gain**0.5, middle, text, ha="center", va="center", color="white", fontsize=8)
+        reached = reached * gains
+    _ratio_axis(axes, "measured speed-up over torch's operators, geomean over widths")
+    axes.set(title="Inference, with one more part of ours at each step", xlim=(0.9, None))
+    axes.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=4)
     return figure

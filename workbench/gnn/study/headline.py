@@ -10,9 +10,12 @@ def headline(tables: Mapping[str, pd.DataFrame]) -> str:
         tables["headline"].query("method == 'ours'") if "method" in tables["headline"] else tables["headline"]
     )
     speedup = rows.set_index(["layer", "mode"]).over_best_rival
-    alone = tables["scorecard"].set_index("claim").ours["Inference (geomean of all models and machines)"]
+    ours = tables["scorecard"].set_index("claim").ours
+    gcn, gat = (ours[f"{layer} inference over DGL on a CPU (geomean)"] for layer in ("GCN", "GAT"))
+    traced = ours["Traced stock layers' inference over the best rival"]
     return (
-        f"Over the best of PyG and DGL in each case, GCN inference is {speedup['GCN', 'inference']:.1f}x as "
-        f"fast and GAT {speedup['GAT', 'inference']:.1f}x, with our kernels. The paper's re-association "
-        f"alone, on torch's operators, gives {alone:.2f}x over the order that DGL uses."
+        f"Over the best of PyG, torch.compile and DGL in each case, inference is {speedup['GCN', 'inference']:.1f}x "
+        f"as fast for GCN, {speedup['GAT', 'inference']:.1f}x for GAT and {traced:.1f}x for traced layers such as "
+        f"GATv2, with our kernels. The paper's re-association alone, on DGL's operators, gives {gcn:.2f}x for GCN "
+        f"and {gat:.2f}x for GAT over DGL's layers."
     )

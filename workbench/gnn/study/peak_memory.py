@@ -1,4 +1,4 @@
-"""The peak memory of a GAT training step, in a process of its own."""
+"""The peak memory of a training step, in a process of its own."""
 
 from typing import Any
 
@@ -6,9 +6,11 @@ import pandas as pd
 import torch
 from torch_geometric.nn import GATConv
 
+from workbench.core.errors import WorkbenchError
 from workbench.core.fresh_process import call_in_fresh_process, peak_gb
 from workbench.gnn import load_graph, optimize
-from workbench.gnn.study.setup import Setup
+from workbench.gnn.study.convolutions import Inputs, convolution
+from workbench.gnn.study.setup import OURS, PYG_DEFAULT, Setup
 
 _HEADS, _WIDTH = 8, 32
 
@@ -47,3 +49,38 @@ def peak_memory(setup: Setup) -> pd.DataFrame:
         input="generated",
         kind="measured",
     )
+
+
+def _measure_traced(name: str, side: str, graph_name: str, seed: int, width: int) -> float:
+    graph = load_graph(graph_name, seed=seed)
+    layer, (x, *rest) = convolution(f"{name}Conv", Inputs(graph.edge_index, graph.num_nodes, width))
+    layer = optimize(layer) if side == OURS else layer
+    for _ in range(1 + (side == OURS)):  # our first step is also checked, and the second finds a full pool
+        layer(x.detach().requires_grad_(), *rest).square().mean().backward()
+    return peak_gb()
+
+
+def traced_peak_memory(setup: Setup) -> pd.DataFrame:
+    """The whole process at its peak, in a training step of GATv2 and of GINE, as PyG runs it and as we do."""
+    graph, width, rows = setup.scale.memory_graph, setup.scale.traced_width, []
+    for name in [name for name in ("GATv2", "GINE") if name in setup.scale.traced_layers]:
+        ours_gb = call_in_fresh_process(_measure_traced, name, OURS, graph, setup.seed, width)
+        try:
+            pyg_gb, note = (
+                call_in_fresh_process(_measure_traced, name, PYG_DEFAULT, graph, setup.seed, width),
+                "",
+            )
+        except WorkbenchError as error:  # it may not fit in memory
+            pyg_gb, note = float("nan"), str(error)
+        figures = {"pyg_gb": pyg_gb, "ours_gb": ours_gb, "share_of_pyg": ours_gb / pyg_gb, "note": note}
+        rows.append(
+            {
+                "layer": name,
+                "graph": graph,
+                "input": "generated",
+                "width": width,
+                **figures,
+                "kind": "measured",
+            }
+        )
+    return pd.DataFrame(rows)

@@ -12,7 +12,7 @@ import torch
 from workbench.core.progress import progress
 from workbench.core.rivals import attempt
 from workbench.gnn import expressions
-from workbench.gnn.compositions import candidates
+from workbench.gnn.compositions import derived
 from workbench.gnn.cost_model import ANALYTIC
 from workbench.gnn.graph_features import graph_features
 from workbench.gnn.kernels.indexing import same_contents
@@ -109,7 +109,7 @@ def _overhead_calls(graph: Graph, setup: Setup) -> dict[str, Callable[[], Any]]:
 
     return {
         "one call": call,
-        "enumerate and prune": lambda: candidates(expressions.gcn()),
+        "enumerate and prune": lambda: derived(expressions.gcn()),
         "select": select_afresh,
         "sort edges": lambda: build_pattern(targets, sources, shape, Loops.REPLACE),
         "transpose": lambda: replace(pattern).transposed,

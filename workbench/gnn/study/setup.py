@@ -83,8 +83,13 @@ class Scale:
     mid_widths: tuple[tuple[int, int], ...] = ((16, 16),)
     convolutions: tuple[str, ...] | None = ("CuGraphSAGEConv", "LGConv", "WLConv")  # None is all
     convolution_graph: str = "powerlaw-300-6"
-    paper_call_s: float = 0.01  # the paper's grid takes the sizes at which a call should last no longer
+    paper_call_s: float = 0  # the paper's grid takes the sizes at which a call should last no longer
     paper_widths: tuple[int, ...] = (8, 64)
+    paper_sizes: int = 1  # how many of each kind, from that one down
+
+    @property
+    def is_papers_grid(self) -> bool:
+        return self.paper_widths == _SCALES["paper"].paper_widths
 
 
 _SCALES = {
@@ -127,6 +132,7 @@ _SCALES = {
         convolution_graph="powerlaw-3000-10",
         paper_call_s=0.03,
         paper_widths=(32, 256),
+        paper_sizes=2,
     ),
     "paper": Scale(
         grid=REFERENCE_GRAPHS,
@@ -152,6 +158,7 @@ _SCALES = {
         convolution_graph="powerlaw-3000-10",
         paper_call_s=1.5,
         paper_widths=(32, 256, 2048),
+        paper_sizes=3,
     ),
 }
 

@@ -9,7 +9,7 @@ import pandas as pd
 from workbench.core.rivals import OK
 from workbench.core.timing import geomean, paired_speedup
 from workbench.gnn import expressions
-from workbench.gnn.compositions import candidates
+from workbench.gnn.compositions import derived
 from workbench.gnn.ir import Expression
 from workbench.gnn.study.methods import labelled
 from workbench.gnn.study.ratios import (
@@ -84,15 +84,15 @@ def candidate_counts() -> pd.DataFrame:
         {
             "layer": layer,
             "expression": str(expression),
-            "enumerated": len(candidates(expression, prune=False)),
-            "kept": len(candidates(expression)),
+            "enumerated": len(derived(expression, prune=False)),
+            "kept": len(derived(expression)),
         }
         for layer, expression in EXPRESSIONS.items()
     )
 
 
 def speedups(times: pd.DataFrame) -> pd.DataFrame:
-    """A row a comparison: its method over the fastest of PyG and DGL, over each, and a rival over ours."""
+    """A row a comparison: its method over the best rival, over each, and a rival over ours."""
 
     def columns(rows: pd.DataFrame) -> dict[str, Any]:
         method = method_of(rows)
@@ -109,7 +109,7 @@ def speedups(times: pd.DataFrame) -> pd.DataFrame:
 
 
 def overall_speedup(times: pd.DataFrame, method: str = OURS) -> tuple[float, float, float]:
-    """A method's geomean over the fastest of PyG and DGL in each comparison, with its interval."""
+    """A method's geomean over the best rival in each comparison, with its interval."""
     compared = comparisons(of_method(times, method))
     return geomean_interval([round_ratios(rows, best_rival(rows), method) for _, rows in compared])
 

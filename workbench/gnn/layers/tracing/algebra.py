@@ -178,9 +178,23 @@ def folded(op: str, x: Value, dims: Any, keepdim: bool) -> Value:
     fusable(not x.is_mask and x.node.size <= MOST_LANES)
     gone = {dim % len(x.shape) for dim in dims}
     kept = tuple(1 if dim in gone else size for dim, size in enumerate(x.shape))
-    node = _joined(x.scope, op, size_of(kept), [x.node], broadcasting(kept[1:], x.shape[1:]))
+    node = op == "bucket" and _folded_into_matrix(x, sorted(gone))
+    node = node or _joined(x.scope, op, size_of(kept), [x.node], broadcasting(kept[1:], x.shape[1:]))
     shape = kept if keepdim else tuple(size for dim, size in enumerate(x.shape) if dim not in gone)
     return Value(x.scope, node, shape)
+
+
+def _folded_into_matrix(x: Value, dims: list[int]) -> Node | None:
+    """`((edge_attr @ W) * a).sum(-1)` as `edge_attr @ (W * a).sum(-1)`, which is far narrower."""
+    if x.node.op != "mul" or not any(graph.edges == x.shape[0] for graph in x.scope.graphs.values()):
+        return None
+    product, factor = x.node.args
+    if product.op != "dense" or len(product.args) > 2 or factor.op != "leaf" or factor.rows:
+        return None
+    features, matrix = product.args
+    scaled = matrix.tensor().reshape(-1, *x.shape[1:]) * factor.tensor().reshape(x.shape[1:])
+    narrow = scaled.sum(dims).reshape(features.size, -1)
+    return multiplied(Value(x.scope, features, (features.rows, features.size)), narrow).node
 
 
 def side_by_side(parts: list[Value]) -> Value:

@@ -72,7 +72,9 @@ class _Lowering:
         if any(op.name in REDUCTIONS for op in ops):
             is_worth_it = True
         else:
-            is_worth_it = steps > 1 and (has_edges or rows * root.size >= _FEWEST_FLOATS_WITHOUT_EDGES)
+            is_worth_it = steps > 1 and (
+                has_edges or rows * max(op.size for op in ops) >= _FEWEST_FLOATS_WITHOUT_EDGES
+            )
         if is_worth_it and sum(op.size for op in ops) <= _MOST_UNROLLED_FLOATS:
             pattern = self._scope.structure(graph, end).pattern if graph and has_edges else None
             self._scope.report.is_generated |= has_edges

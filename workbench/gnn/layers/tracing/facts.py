@@ -20,6 +20,8 @@ from workbench.gnn.kernels.indexing import same_contents
 from workbench.gnn.pattern import as_constants
 
 WIDEST_FLOATS = 16
+_NESTS = {tuple, list, dict}
+CONSTANTS = {int, float, bool, str, type(None), type(Ellipsis), torch.Size, torch.dtype, torch.device}
 FACTORIES = frozenset({"arange", "full", "ones", "zeros"})
 PURE = FACTORIES | {
     *(
@@ -88,16 +90,20 @@ def storage_of(tensor: Tensor) -> int:
 
 def mapped(function: Callable[[Any], Any], given: Any) -> Any:
     """Through tuples, lists and dicts."""
-    if type(given) in (tuple, list):
-        return type(given)([mapped(function, item) for item in given])
-    if type(given) is dict:
-        return {key: mapped(function, item) for key, item in given.items()}
-    return function(given)
+    kind = type(given)
+    if kind is dict:
+        return {key: mapped(function, item) for key, item in given.items()} if given else {}
+    if kind not in _NESTS:
+        return function(given)
+    return kind([mapped(function, item) if type(item) in _NESTS else function(item) for item in given])
 
 
 def leaves_of(given: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(found.append, given)
+    if type(given) not in _NESTS:
+        return [given]
+    found = []
+    for item in given.values() if type(given) is dict else given:
+        found += leaves_of(item) if type(item) in _NESTS else (item,)
     return found
 
 
@@ -106,6 +112,7 @@ class Fact:
         self._recipe = recipe  # None for an argument; else function, arguments, options and whether it writes
         self._recent: Callable[[], Tensor | None] = lambda: None
         self._version = 0
+        self._viewed: Tensor | None = None
         self.kept: Tensor | None = None
         self.base: Fact | None = None  # what it is a view of
         self.answer: Any = None  # if it is a Python number and no tensor
@@ -140,8 +147,9 @@ class Fact:
     def read(self) -> Tensor:
         """The value, which is kept from now on."""
         if self.base is not None:
-            self.base.read()
-            return self.computed()
+            if (whole := self.base.read()) is not self._viewed:
+                self.kept, self._viewed = self.computed(), whole
+            return self.kept  # type: ignore[return-value]
         self.kept = value = self.value()
         return value
 
@@ -165,26 +173,14 @@ def fact_of(argument: Tensor, likely: list[Any]) -> Fact:
     return fact
 
 
-def is_constant(argument: Any) -> bool:
-    if type(argument) is slice:
-        return all(map(is_constant, (argument.start, argument.stop, argument.step)))
-    kinds = (int, float, bool, str, torch.Size, torch.dtype, torch.device)
-    return argument is None or argument is Ellipsis or type(argument) in kinds
-
-
-def _key(given: Any) -> Hashable:
-    if type(given) in (tuple, list):
-        return type(given), *map(_key, given)
-    return given if type(given) is Fact else repr(given)
+def recalled(key: Hashable) -> Fact | None:
+    return _derived.get(key)
 
 
 def derive(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], writes: bool
+    key: Hashable, function: Any, args: Any, kwargs: dict[str, Any], writes: bool
 ) -> tuple[Fact | None, Any]:
-    """`function` of facts and constants: the fact if the result is one, and the result if it had to be computed."""
-    key = (function, _key(args), _key([*kwargs, *kwargs.values()]), torch.get_default_dtype())
-    if (fact := _derived.get(key)) is not None:
-        return fact, None
+    """`function` of facts and constants: the fact, unless the result is not one to keep, and the result."""
     fact = Fact((function, args, kwargs, writes))
     first = args[0].value() if args and type(args[0]) is Fact else None
     result = fact.computed()

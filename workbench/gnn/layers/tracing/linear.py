@@ -1,12 +1,13 @@
 """Finding what the IR can compute: `addend + D A H W + bias`, of which most parts may be absent."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 
 from workbench.gnn import expressions
-from workbench.gnn.compositions import candidates_of
+from workbench.gnn.compositions import Candidate, candidates_of
 from workbench.gnn.execution import Call, GraphOperands
 from workbench.gnn.graph_cache import Structure
 from workbench.gnn.kernels.finite import all_finite
@@ -126,6 +127,11 @@ def _can_reassociate(structure: Structure, given: dict[str, Tensor]) -> bool:
     return "weights" not in given or all_finite(given["weights"])
 
 
+@cache
+def _dynamic(candidates: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
+    return tuple(candidate for candidate in candidates if "sddmm" not in candidate.primitives)
+
+
 def _aggregate(scope: Scope, structure: Structure, given: dict[str, Tensor], is_editable: bool) -> Tensor:
     weights, pattern = given.get("weights"), structure.pattern
     graph = PreparedGraph(structure, GraphOperands({"A": SparseMatrix(pattern)}))
@@ -142,4 +148,6 @@ def _aggregate(scope: Scope, structure: Structure, given: dict[str, Tensor], is_
     candidates = candidates_of(
         expressions.linear_message, scaling, weights is not None, "W" in given, "Ht" in given
     )
+    if "divisor" in given:  # it is new at each call, so nothing is gained by multiplying it into the graph
+        candidates = _dynamic(candidates)
     return scope.engine.run(candidates, graph, call, given.get("W", given["H"]).shape[1])

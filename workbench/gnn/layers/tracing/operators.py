@@ -290,6 +290,11 @@ def _product(scope: Scope, x: Any, y: Any) -> Value:
 
 def _addmm(scope: Scope, addend: Any, x: Any, matrix: Any, *, beta: float = 1, alpha: float = 1) -> Value:
     fusable(beta and algebra.is_dense(matrix) and len(x.shape) == 2)
+    if type(x) is type(addend) is Value and x.node is addend.node and x.shape == addend.shape:  # as in GCNII
+        fusable(matrix.shape == (x.shape[1], x.shape[1]))
+        return algebra.multiplied(
+            x, matrix * alpha + torch.eye(len(matrix), dtype=matrix.dtype, device="cpu") * beta
+        )
     product = algebra.multiplied(_deferred(scope, x), matrix if alpha == 1 else matrix * alpha)
     if isinstance(addend, Tensor) and addend.shape == product.shape:
         addend = lifted(scope, addend)

@@ -84,6 +84,24 @@ def _operand(given: Any) -> Any:
     return given.operand() if type(given) is Lazy else _real(given)
 
 
+def _spell_out(arguments: Any, key: list[Any]) -> bool:
+    """Add the arguments to the key, and say whether they are all facts and constants."""
+    for each in arguments:
+        kind = type(each)
+        if kind is Known and each.own is None:
+            key.append(each)
+        elif kind in facts.CONSTANTS:
+            key += kind, each
+        elif kind in (tuple, list, slice):
+            parts = (each.start, each.stop, each.step) if kind is slice else each
+            key += kind, len(parts)
+            if not _spell_out(parts, key):
+                return False
+        else:
+            return False
+    return True
+
+
 class Trace(TorchFunctionMode):
     def __init__(self, scope: Scope, remembers: bool) -> None:
         super().__init__()
@@ -188,15 +206,15 @@ class Trace(TorchFunctionMode):
             )
 
     def _derived(self, function: Any, args: Any, kwargs: dict[str, Any], writes: bool) -> tuple[Any] | None:
-        given = leaves_of((args, kwargs))
-        if "requires_grad" in kwargs or "out" in kwargs:
-            return None
-        if not all(each.own is None if type(each) is Known else facts.is_constant(each) for each in given):
+        key: list[Any] = [function, torch.get_default_dtype(), *kwargs]
+        if "requires_grad" in kwargs or "out" in kwargs or not _spell_out((*args, *kwargs.values()), key):
             return None
         if writes:
             args[0].check_writable()
-        as_facts = mapped(lambda each: each.as_fact() if type(each) is Known else each, (args, kwargs))
-        fact, value = facts.derive(function, *as_facts, writes)
+        spelt, value = tuple([each.as_fact() if type(each) is Known else each for each in key]), None
+        if (fact := facts.recalled(spelt)) is None:
+            as_facts = mapped(lambda each: each.as_fact() if type(each) is Known else each, (args, kwargs))
+            fact, value = facts.derive(spelt, function, *as_facts, writes)
         if fact is None:
             return None if writes else (value,)
         self.scope.derived.append(fact)
@@ -214,7 +232,8 @@ class Trace(TorchFunctionMode):
         is_open = type(first) is Lazy and first.cell.tensor is None
         if writes and not (is_sum or (is_open and (torch.is_grad_enabled() or not first.requires_grad))):
             raise UnfusedError
-        operands, options = mapped(_operand, (args, {key: kwargs[key] for key in kwargs if key != "inplace"}))
+        operands, options = mapped(_operand, args), mapped(_operand, kwargs)
+        options.pop("inplace", None)
         if writes and not is_open:
             operands = (operators.STARTERS["new_zeros"](self.scope, operands[0], first.shape), *operands[1:])
         value = about.handler(*[self.scope] * (about.table is operators.STARTERS), *operands, **options)
@@ -246,9 +265,8 @@ class Trace(TorchFunctionMode):
 
     def on_real_tensors(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         about = _described(function)
-        written = leaves_of(
-            [args[0] if args and (about.writes or kwargs.get("inplace")) else None, kwargs.get("out")]
-        )
+        written = leaves_of(kwargs["out"]) if "out" in kwargs else []
+        written += leaves_of(args[0]) if args and (about.writes or kwargs.get("inplace")) else []
         for each in written:
             if isinstance(each, StandIn):
                 each.prepare_for_writing()
