@@ -105,10 +105,12 @@ def test_cached_sgc_keeps_its_first_input(messy_edges):
         torch.testing.assert_close(fast(graph, x), layer(graph, x))
 
 
-def test_other_layers_are_explained():
-    report = gnn.explain(gnn.optimize(nn.ModuleList([dglnn.SAGEConv(2, 2, "pool"), dglnn.ChebConv(2, 2, 2)])))
-    assert not report.rewritten.any()
-    assert report.reason.tolist() == ["the aggregation is pool", "there is no rewrite for ChebConv"]
+@pytest.mark.parametrize("make", [lambda: dglnn.SAGEConv(8, 2, "pool"), lambda: dglnn.EdgeConv(8, 2)])
+def test_other_layers_are_traced(messy_edges, make):
+    graph, x = dgl.graph(tuple(messy_edges()), num_nodes=40).add_self_loop(), torch.randn(40, 8)
+    fast = gnn.optimize(layer := make(), race=False)
+    torch.testing.assert_close(fast(graph, x), layer(graph, x))
+    assert gnn.explain(fast).choice[0] == "traced"
 
 
 def test_a_graph_restricted_to_csc_runs_as_before(messy_edges):

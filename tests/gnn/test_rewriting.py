@@ -172,8 +172,8 @@ def parametrized():
     [
         (lambda: pyg.SAGEConv(6, 4, aggr="max"), "aggregation is max"),
         (lambda: pyg.GATConv(6, 4, edge_dim=2), "edge features"),
-        (lambda: pyg.GATv2Conv(6, 4), "no rewrite for GATv2Conv"),
-        (lambda: Doubled(6, 4), "subclass of GCNConv"),
+        (lambda: pyg.GATv2Conv(6, 4), "not worth tracing"),
+        (lambda: Doubled(6, 4), "not worth tracing"),
         (hooked, "hooks"),
         (parametrized, "linear part"),
     ],
@@ -264,7 +264,7 @@ def test_explain_lists_costs_and_follows_the_widths(messy_edges):
     report = gnn.explain(fast)
     assert [choice.split(", ")[1] for choice in report.choice] == ["aggregate first", "transform first"]
     assert all(costs == sorted(costs) for costs in report.predicted_ms)
-    assert gnn.explain(gnn.optimize(nn.Linear(2, 2))).empty
+    assert gnn.explain(nn.Linear(2, 2)).empty
 
 
 def test_edits_to_sparse_features_are_seen(messy_edges):

@@ -50,6 +50,12 @@ LAYERS = {
     "dgl sgc": lambda a, b: installed_dgl().nn.SGConv(a, b, 2, **ANY),
     "dgl tag": lambda a, b: installed_dgl().nn.TAGConv(a, b, 2),
 }
+TRACED = {
+    "gatv2": partial(pyg.GATv2Conv, heads=2, concat=False),
+    "graph": pyg.GraphConv,
+    "sage max": partial(pyg.SAGEConv, aggr="max"),
+    "cheb": partial(pyg.ChebConv, K=3),
+}
 WEIGHTED = [name for name in LAYERS if name.startswith(("gcn", "sgc", "tag", "dgl"))]
 
 
@@ -66,7 +72,7 @@ class Net(nn.Module):
         self.is_dgl, self.edges, self.weights = name.startswith("dgl"), edges, None
         if self.is_dgl and not installed_dgl():
             pytest.skip("DGL 1.1.3 has no wheel for this Python or platform")
-        self.conv = LAYERS[name](width_in, width_out)
+        self.conv = (LAYERS | TRACED)[name](width_in, width_out)
 
     def forward(self, x):
         options = {} if self.weights is None else {"edge_weight": self.weights}
@@ -398,6 +404,20 @@ def test_first_and_replayed_calls(messy_edges, name, tool):
     assert assert_same_under(TOOLS[tool], net, x, optimized) or name != "gin"
 
 
+@layers("gatv2", among=TRACED)
+@pytest.mark.parametrize(
+    "tool", [*TOOLS, *(pytest.param(name, marks=pytest.mark.slow) for name in COMPILERS)]
+)
+def test_traced_layers(messy_edges, name, tool):
+    if tool in COMPILERS:
+        torch.compiler.reset()
+    net, x = Net(name, messy_edges()), torch.randn(NODES, 8, requires_grad=True)
+    optimized = [gnn.optimize(copy.deepcopy(net), race=False) for _ in range(2)]
+    both_modes(optimized[1], x)
+    assert gnn.explain(optimized[1]).choice[0].startswith("traced")
+    assert_same_under((TOOLS | COMPILERS)[tool], net, x, optimized)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gcn", "gat", "gin", "sgc", "dgl sage"])
 @pytest.mark.parametrize("tool", COMPILERS)
@@ -699,6 +719,15 @@ def test_pygs_tools_on_fresh_and_copied_models(messy_edges, name, tool):
     inferred(lambda x: optimized[0](x, edges), x)
     works = assert_same_under(lambda net, x: PYG_TOOLS[tool](net, x, edges), model, x, optimized)
     assert works or name != "GraphSAGE" or tool == "AttentionExplainer"
+
+
+@pytest.mark.parametrize("tool", PYG_TOOLS)
+def test_pygs_tools_on_a_traced_model(messy_edges, tool):
+    model, x, edges = pyg.GAT(8, 8, 2, 1, v2=True), torch.randn(NODES, 8), messy_edges()
+    optimized = [gnn.optimize(copy.deepcopy(model), race=False), reloaded(gnn.optimize(model, race=False))]
+    inferred(lambda x: optimized[0](x, edges), x)
+    works = assert_same_under(lambda net, x: PYG_TOOLS[tool](net, x, edges), model, x, optimized)
+    assert works or tool != "GNNExplainer"
 
 
 @pytest.mark.parametrize("tool", ["GNNExplainer", "profiler", "message hooks"])

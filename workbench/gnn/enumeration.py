@@ -35,7 +35,7 @@ def enumerate_trees(expression: Expression, thin: Thinning = lambda nodes: nodes
     if not complete:
         raise WorkbenchError(
             f"`{expression}` cannot be computed: each product needs graph operands, then features, then "
-            "weights whose widths follow on, and the terms of a sum, or two matrices joined by *, need equal widths."
+            "weights whose widths follow on, and both sides of +, - or * need equal widths."
         )
     return thin(complete)
 

@@ -47,6 +47,7 @@ def _graph_value(node: Node, args: list[Any], on_kernels: bool) -> Any:
         return args[1].plus_diagonal(_for_rows(args[0], args[1].pattern.shape[0]))
     if node.op == "sddmm":
         left, matrix, right = [*args, None][:3] if node.args[0].kind == "diagonal" else [None, *args]
+        assert matrix is not None
         left, right = map(_for_rows, (left, right), matrix.pattern.shape)
         return (kernel_primitives if on_kernels else torch_primitives).scale_entries(matrix, left, right)
     return args[0] + args[1] if node.op == "add" else args[0] * args[1]

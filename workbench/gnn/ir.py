@@ -1,4 +1,4 @@
-"""The matrix IR. Write a layer with `@`, `+`, `-` and `*`, and `gnn.candidates` derives the ways to compute it.
+"""The matrix IR. Write a layer with `@`, `+`, `-` and `*`, for `gnn.candidates` or `gnn.layer`.
 
     A, D = ir.adjacency("A"), ir.diagonal("D")
     layer = D @ A @ D @ ir.features("H") @ ir.weight("W")

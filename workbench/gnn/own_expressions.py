@@ -32,7 +32,7 @@ def candidates(
     widths: Mapping[str, int] | None = None,
     training: bool = False,
 ) -> list[Candidate]:
-    """Derive the re-associations of an expression, as the offline half of SENSEi does, and predict their times.
+    """Derive the re-associations of an expression, the offline half of SENSEi, and predict their times.
 
     Args:
         expression: a layer written in `gnn.ir`.
@@ -92,7 +92,7 @@ def layer(
     self_loops: bool = False,
     selector: Selector | None = None,
 ) -> nn.Module:
-    """A module that computes an expression in its cheapest bracketing, on the kernels and with the graph cache.
+    """A module that computes an expression in its cheapest bracketing, with the kernels and graph cache.
 
     Call it as `layer(x, edge_index)` or `layer(x, edge_index, edge_weight)`, which are the first features
     and the first adjacency, and give any other operand by name. An adjacency is an `edge_index`, a pair of
@@ -173,6 +173,6 @@ def _checked_options(
     if not (given is None or isinstance(given, Mapping)):
         raise WorkbenchError(f"{option} takes numbers by name, not {given!r:.60}.")
     return {
-        one_of(f"name in {option}", name, names): check(f"{option}[{name!r}]", given[name])
-        for name in given or {}
+        one_of(f"name in {option}", name, names): check(f"{option}[{name!r}]", value)
+        for name, value in (given or {}).items()
     }

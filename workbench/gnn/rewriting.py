@@ -142,11 +142,11 @@ def _is_dgl_layer(module: nn.Module) -> bool:
     return any(cls.__module__.startswith("dgl.nn.pytorch.conv") for cls in type(module).__mro__)
 
 
-def _is_graph_layer(module: nn.Module) -> bool:
+def _is_graph_layer(module: Any) -> bool:
     return (
         isinstance(module, MessagePassing | Rewritten)
         or _is_dgl_layer(module)
-        or passes_dgl_messages(type(module))
+        or passes_dgl_messages(module.__class__)
     )
 
 
@@ -158,10 +158,10 @@ def _rewrites(module: nn.Module) -> dict[type, type]:
     return dgl.REWRITES
 
 
-def _optimized_class(module: nn.Module) -> type:
+def _optimized_class(module: Any) -> type:
     if isinstance(module, Rewritten) or not _is_graph_layer(module) or _why_left_alone(module):
         return type(module)
-    return _rewrites(module).get(type(module)) or traced_class(type(module))
+    return _rewrites(module).get(type(module)) or traced_class(module.__class__)
 
 
 def _why_left_alone(module: nn.Module) -> str:

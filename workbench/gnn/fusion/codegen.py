@@ -69,9 +69,8 @@ class _PassWriter(Lanewise):
                     else:
                         after = self.added(op.args[0], lanes, so_far)
                     start = so_far.like(_STARTS.get(op.name, 0)).name
-                    phis.append(
-                        f"{so_far.name} = phi {so_far.type} [{start}, %after{level}], [{after.name}, %body{level}]"
-                    )
+                    incoming = f"[{start}, %after{level}], [{after.name}, %body{level}]"
+                    phis.append(f"{so_far.name} = phi {so_far.type} {incoming}")
             self._prefetch()
             following = writer.put(f"add i64 {self._entry}, 1")
         lines = writer.lines

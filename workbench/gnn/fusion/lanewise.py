@@ -116,7 +116,7 @@ class Lanewise:
         )
 
     def _side_by_side(self, op: Op, lanes: Span) -> Vector:
-        places, start = {}, 0
+        places, start = dict[int, tuple[Vector, int]](), 0
         for arg in op.args:
             if own := [lane for lane in lanes if start <= lane < start + self.ops[arg].size]:
                 vector = self.value(arg, tuple(lane - start for lane in own))
@@ -148,7 +148,7 @@ class Lanewise:
         return sums[lanes]
 
     def _across(self, op: Op, lanes: Span) -> Vector:
-        """Buckets of neighbouring lanes: each is brought down to one register, and then all are halved together."""
+        """Buckets of neighbouring lanes: each is summed to one register, then all are halved together."""
         buckets = [op.option.buckets[lane] for lane in lanes]
         width = min(LANES, 1 << (max(map(len, buckets)) - 1).bit_length())
         parts = []

@@ -72,6 +72,6 @@ def _computed(op: Op, args: list[Tensor], extent: Extent, shape: tuple[int, int]
         case "cat":
             return torch.cat(args, dim=1)
         case "where":
-            return torch.where(x != 0, *args[1:])
+            return torch.where(x != 0, args[1], args[2])
     result = getattr(torch, op.name)(*args)
     return result.float() if op.name in COMPARISONS else result

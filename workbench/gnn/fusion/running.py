@@ -22,7 +22,7 @@ from workbench.gnn.pattern import Pattern
 from workbench.gnn.tape import taped
 
 _ROW_COST_ENTRIES = 4
-# Each block has its own partial sums of the constants' gradients, so their rounding does not depend on timing.
+# Each block sums the constants' gradients by itself, so that their rounding does not depend on timing.
 _BLOCK_ENTRIES, _FEWEST_BLOCKS, _MOST_BLOCKS = 4096, 16, 512
 _pack = packer(1)
 
@@ -60,9 +60,12 @@ class Operands(NamedTuple):
     def extent(self) -> Extent:
         if (pattern := self.pattern) is None:
             return Extent(self.rows)
-        ends = np.empty((2, pattern.entries), np.int64)
-        rows = np.repeat(np.arange(self.rows), np.diff(pattern.indptr.numpy()))
-        ends[:, pattern.origin.numpy()] = rows, pattern.columns.numpy()
+        # From the forward pass's arrays: under one of torch's tools a tensor may not show its memory.
+        arrays, ends = _walk_over(pattern, False).arrays, np.empty((2, pattern.entries), np.int64)
+        ends[:, arrays["edges"]] = (
+            np.repeat(np.arange(self.rows), np.diff(arrays["indptr"])),
+            arrays["neighbours"],
+        )
         return Extent(*pattern.shape, *map(torch.from_numpy, ends))
 
     def count(self, place: Place) -> int:
@@ -86,9 +89,9 @@ class _Walk:
             largest_degree,
             entries + int(bounds[-1]),
         )
-        self._arrays = {"bounds": bounds.astype(np.int32), **arrays}
+        self.arrays = {"bounds": bounds.astype(np.int32), **arrays}
         self.header = dict.fromkeys(HEADER, 0) | {"blocks": self.blocks, "last_entry": entries - 1}
-        self.header |= {name: held.ctypes.data for name, held in self._arrays.items()}
+        self.header |= {name: held.ctypes.data for name, held in self.arrays.items()}
 
 
 @lru_cache(maxsize=64)

@@ -36,7 +36,7 @@ class Pass:
 
 
 class Schedule:
-    """The passes of a program, whose last operation is an `output`, for the inputs `wanted` to get gradients."""
+    """The passes of a program that ends in an `output`, with gradients for the inputs `wanted`."""
 
     def __init__(self, program: Program, wanted: tuple[bool, ...]) -> None:
         self.result = len(program) - 1

@@ -79,7 +79,8 @@ class ExpressionLayer(Rewritten, nn.Module):
         edges = {name: self._edges(leaves[name], operands.pop(name), size, x) for name in graphs}
         shapes = {name: binding.shape_as(leaves[name], t) for name, t in operands.items() if t is not None}
         shapes |= {name: each.structure.pattern.shape for name, each in edges.items()}
-        shapes |= dict.fromkeys(from_degrees, (edges[graphs[0]].structure.pattern.shape[0],) * 2)
+        for name in from_degrees:
+            shapes[name] = (edges[graphs[0]].structure.pattern.shape[0],) * 2
         heads = _checked_heads(candidates, tuple(shapes.items()))
         dense = {
             name: operands.pop(name).resolve_neg().contiguous() for name in features + self._names("weight")
@@ -152,7 +153,7 @@ class ExpressionLayer(Rewritten, nn.Module):
     def _prepared(
         self, engine: Engine, edges: dict[str, _Edges], diagonals: dict[str, Any], x: Tensor
     ) -> PreparedGraph:
-        """The engine keeps what follows from the graphs for as long as one vector, of all their values, is the same."""
+        """The engine keeps what follows from the graphs while one vector of their values stays the same."""
         given = {name: each.weights for name, each in edges.items()} | diagonals
         vectors = {name: vector for name, vector in sorted(given.items()) if vector is not None}
         lengths = [len(vector) for vector in vectors.values()]

@@ -56,7 +56,7 @@ class Traced(Rewritten):
         require("parametrizations" not in self._modules, "it is parametrized")
         require(self._engine.policy.kernels, "the kernels are switched off")
         for part in self.modules():
-            is_own = part is self  # type: ignore[comparison-overlap]
+            is_own = part is self
             require(is_own or not has_hooks(part), "a part of it has hooks or is uninitialised")
             require("parametrizations" not in part._modules, "a part of it is parametrized")
             require(not isinstance(part, torch.jit.ScriptModule), "a part of it is scripted")
@@ -79,7 +79,7 @@ class Traced(Rewritten):
 
     def _replayed_or_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         engine, flat = self._engine, (*args, *kwargs.values())
-        signature = signature_of(flat) if flat and _is_stock(type(self)) else None
+        signature = signature_of(flat) if flat and _is_stock(library_class(self)) else None
         signature = (signature, *kwargs) if signature and kwargs else signature
         if signature is not None and (out := engine.replayer.replay(self, signature, flat)) is not None:
             return out
@@ -174,7 +174,7 @@ def _edges_in(given: Any) -> int:
     return given.num_edges if isinstance(given, BaseData) else given.num_edges() if is_dgl_graph(given) else 0
 
 
-def _kind_of(given: Any) -> Hashable:
+def _kind_of(given: Any) -> Any:
     """What a verdict depends on. An argument that a trial cannot be given rules tracing out."""
     if isinstance(given, Tensor):
         require(type(given) in PLAIN_TENSORS, f"an argument is a {type(given).__name__}")
@@ -190,10 +190,9 @@ def _kind_of(given: Any) -> Hashable:
     return given if type(given) is bool else type(given)
 
 
-@cache
 def _is_stock(cls: type) -> bool:
-    """Then its Python is known to depend on nothing but the layer and the arguments, and a call can be replayed."""
-    return library_class(object.__new__(cls)).__module__.startswith("torch_geometric.nn.conv")
+    """Then its Python depends only on the layer and the arguments, and a call can be replayed."""
+    return cls.__module__.startswith("torch_geometric.nn.conv")
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -82,7 +82,7 @@ def _paper_claims(setup: Setup, compositions: pd.DataFrame, grid: pd.DataFrame |
     if grid is None or grid.empty:
         return paper_claims(__package__, ours, "the paper's grid did not run; it needs DGL")
     cells = paper_cells(grid).query("is_largest")
-    sizes = f"on generated graphs of up to {cells.entries.max() / 1e6:.2g} million entries, and the paper's had 124"
+    sizes = f"generated graphs of up to {cells.entries.max() / 1e6:.2g} million entries; the paper's had 124"
     for layer in PAPER_LAYERS:
         judged = Judged(grid, layer)
         learned, optimal = judged.speedup("learned"), judged.speedup("optimal")[0]

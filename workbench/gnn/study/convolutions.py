@@ -1,4 +1,4 @@
-"""Every convolution of `torch_geometric.nn.conv`, set up for a graph: what to build, and what to call it with."""
+"""Every convolution of `torch_geometric.nn.conv`, set up for a graph, with its arguments."""
 
 from collections.abc import Callable
 from functools import cached_property

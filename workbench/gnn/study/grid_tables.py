@@ -80,7 +80,7 @@ class Judged:
 
 
 def reassociation(times: pd.DataFrame) -> pd.DataFrame:
-    """The learned selector over DGL's layers at the largest sizes, by how the width changes, beside the paper."""
+    """The learned selector over DGL's layers at the largest sizes, by how the width changes."""
     cells, rows = paper_cells(times).query("is_largest"), []
     change = cells.widths.map(
         lambda widths: np.sign(np.diff([int(width) for width in widths.split("->")]).item())

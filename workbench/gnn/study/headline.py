@@ -14,8 +14,8 @@ def headline(tables: Mapping[str, pd.DataFrame]) -> str:
     gcn, gat = (ours[f"{layer} inference over DGL on a CPU (geomean)"] for layer in ("GCN", "GAT"))
     traced = ours["Traced stock layers' inference over the best rival"]
     return (
-        f"Over the best of PyG, torch.compile and DGL in each case, inference is {speedup['GCN', 'inference']:.1f}x "
-        f"as fast for GCN, {speedup['GAT', 'inference']:.1f}x for GAT and {traced:.1f}x for traced layers such as "
-        f"GATv2, with our kernels. The paper's re-association alone, on DGL's operators, gives {gcn:.2f}x for GCN "
-        f"and {gat:.2f}x for GAT over DGL's layers."
+        "With our kernels, over the best of PyG, torch.compile and DGL in each case, inference is "
+        f"{speedup['GCN', 'inference']:.1f}x as fast for GCN, {speedup['GAT', 'inference']:.1f}x for GAT and "
+        f"{traced:.1f}x for traced layers such as GATv2. The paper's re-association alone, on DGL's "
+        f"operators, gives {gcn:.2f}x for GCN and {gat:.2f}x for GAT over DGL's layers."
     )

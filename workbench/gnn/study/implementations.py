@@ -236,7 +236,9 @@ def ours(cell: Cell, layer: nn.Module, policy: Policy) -> Bound:
 
 def everyone(cell: Cell, methods: dict[str, Method], compiles: bool = False) -> dict[str, nn.Module]:
     layer = pyg_layer(cell.layer, cell.width_in, cell.width_out)
-    models = {name: on_lasting_graph(cell, layer, method) for name, method in methods.items()}
+    models: dict[str, nn.Module] = {
+        name: on_lasting_graph(cell, layer, method) for name, method in methods.items()
+    }
     if compiles:
         models[COMPILED] = compiled(_pyg_variants(cell, layer)[PYG_PREPARED])
     return {

@@ -1,4 +1,4 @@
-"""SENSEi's own experiment: each composition on DGL's operators against DGL's layer, on the paper's kinds of graph.
+"""SENSEi's own experiment: each composition on DGL's operators against DGL's layer.
 
 The grid follows from what is known of the paper and from a rule for sizes. No timing enters it.
 """
@@ -49,7 +49,7 @@ KINDS = {
 
 
 def _rough_call_s(size: Size, width_in: int, width_out: int) -> float:
-    """For the slowest composition on two cores: its softmax, its SpMM, its passes over the nodes and two GEMMs."""
+    """For the slowest composition on two cores: softmax, SpMM, passes over the nodes, and two GEMMs."""
     widest = max(width_in, width_out)
     return 1e-9 * (
         size.entries * (30 + 0.25 * widest) + size.nodes * (6 * widest + 0.04 * width_in * width_out)
@@ -57,7 +57,7 @@ def _rough_call_s(size: Size, width_in: int, width_out: int) -> float:
 
 
 def grid(setup: Setup) -> pd.DataFrame:
-    """A row for each kind, size and pair of widths. The claims are judged on the largest size that fits each."""
+    """A row for each kind, size and pair of widths. Claims are judged on the largest size of each."""
     rows = []
     for (kind, sizes), widths in itertools.product(
         KINDS.items(), itertools.product(setup.scale.paper_widths, repeat=2)
@@ -134,9 +134,9 @@ def _time_graph(setup: Setup, graph: Graph, rows: pd.DataFrame, model: CostModel
 
 
 def time_paper_grid(setup: Setup) -> pd.DataFrame:
-    """A comparison for each cell of `grid` and for GCN and GAT: DGL's layer, then each composition. Empty without DGL.
+    """A comparison for each cell of `grid` and for GCN and GAT: DGL's layer, then each composition.
 
-    The selectors' picks are marked, and `selection_ms` is what the learned one took.
+    It is empty without DGL. The selectors' picks are marked, and `selection_ms` is what the learned one took.
     """
     if not implementations.installed_dgl():
         return pd.DataFrame()

@@ -63,7 +63,7 @@ def _measure_traced(name: str, side: str, graph_name: str, seed: int, width: int
 def traced_peak_memory(setup: Setup) -> pd.DataFrame:
     """The whole process at its peak, in a training step of GATv2 and of GINE, as PyG runs it and as we do."""
     graph, width, rows = setup.scale.memory_graph, setup.scale.traced_width, []
-    for name in [name for name in ("GATv2", "GINE") if name in setup.scale.traced_layers]:
+    for name in setup.scale.memory_layers:
         ours_gb = call_in_fresh_process(_measure_traced, name, OURS, graph, setup.seed, width)
         try:
             pyg_gb, note = (

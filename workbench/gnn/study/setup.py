@@ -78,6 +78,7 @@ class Scale:
     training_seeds: int
     traced_layers: tuple[str, ...] = ("GATv2", "own: gated")
     traced_width: int = 16
+    memory_layers: tuple[str, ...] = ()  # each takes two fresh processes
     compiles: bool = False  # whether torch.compile is a rival, which takes seconds for each layer
     mid_graph: str = "powerlaw-300-6"
     mid_widths: tuple[tuple[int, int], ...] = ((16, 16),)
@@ -127,6 +128,7 @@ _SCALES = {
         traced_layers=("GATv2", "GINE", "APPNP", "GraphSAGE max", "own: gated"),
         traced_width=64,
         mid_graph="powerlaw-10000-16",
+        memory_layers=("GATv2",),
         mid_widths=((128, 128),),
         convolutions=("ARMAConv", "CuGraphSAGEConv", "EdgeConv", "LGConv", "TransformerConv", "WLConv"),
         convolution_graph="powerlaw-3000-10",
@@ -151,6 +153,7 @@ _SCALES = {
         training_seeds=3,
         traced_layers=TRACED_LAYERS,
         traced_width=64,
+        memory_layers=("GATv2", "GINE"),
         compiles=True,
         mid_graph="powerlaw-10000-16",
         mid_widths=((64, 64), (128, 128), (384, 384), (64, 384), (384, 64)),

@@ -1,6 +1,6 @@
 """The layers that `optimize` traces, each as PyG, torch.compile and DGL run it at their best.
 
-The DGL forms are written on DGL's operators with the PyG layer's parameters, as DGL lacks most of these layers.
+DGL lacks most of them, so they are written on its operators, with the PyG layer's parameters.
 """
 
 import copy
@@ -255,7 +255,7 @@ def _on_dgl(name: str, prepared: Case, nodes: int) -> Bound:
     graph, ops = _dgl_graph(edges, nodes), installed_dgl().ops
     if name in _ON_DGL:
         return _Called(_ON_DGL[name], layer, graph, *data)
-    # The rest sum their neighbours. DGL does that fastest without weights, so they scale as its own layers do.
+    # The rest sum their neighbours. DGL is fastest without weights, so they scale as its own layers do.
     scale = degree(edges[1], nodes).clamp(min=1).rsqrt()[:, None]
     after = -scale if name == "Cheb" else scale
     if name == "GraphConv":
@@ -266,7 +266,7 @@ def _on_dgl(name: str, prepared: Case, nodes: int) -> Bound:
 
 
 def everyone_on(name: str, given: Inputs, methods: dict[str, Method], compiles: bool) -> dict[str, nn.Module]:
-    """Each a function of the features. A method gets the plain edges, and `cached=True` where there is that."""
+    """Each a function of the features. A method gets the plain edges, and any `cached=True`."""
     case = case_of(name, given)
     prepared = _prepared(name, case, given.nodes)
     models: dict[str, nn.Module] = {label: _Applied(method, case) for label, method in methods.items()}
@@ -279,8 +279,8 @@ def everyone_on(name: str, given: Inputs, methods: dict[str, Method], compiles: 
         "GCNII",
         "GraphSAGE max",
     ):  # the others turn CSR back into edges
-        edges, weights = (*prepared.rest, None)[:2]
-        adjacency = csr_adjacency(edges, weights, given.nodes)
+        edges, *weights = prepared.rest
+        adjacency = csr_adjacency(edges, weights[0] if weights else None, given.nodes)
         models[PYG_CSR] = _Called(prepared.calling, copy.deepcopy(prepared.layer), adjacency)
     if compiles:
         models[COMPILED] = compiled(

@@ -46,7 +46,7 @@ def time_traced_layers(setup: Setup) -> pd.DataFrame:
 
 
 def time_traced_dgl_layers(setup: Setup) -> pd.DataFrame:
-    """DGL's GATv2Conv and APPNPConv, optimized and as they are, on the grid's last graph. Empty without DGL."""
+    """DGL's GATv2Conv and APPNPConv, optimized and as they are, on one graph. Empty without DGL."""
     if not (dgl := implementations.installed_dgl()):
         return pd.DataFrame()
     graph, width, tables = setup.grid[-1], setup.scale.traced_width, []
@@ -114,7 +114,7 @@ def _convolution_row(setup: Setup, name: str, given: Inputs) -> dict[str, Any]:
 
 
 def time_convolutions(setup: Setup) -> pd.DataFrame:
-    """A row for each convolution of `torch_geometric.nn.conv`: its inference over the original's, and its errors.
+    """A row for each convolution of `torch_geometric.nn.conv`, against its original in inference.
 
     The errors are relative to the largest output, and to the largest gradient of a feature or a parameter.
     """

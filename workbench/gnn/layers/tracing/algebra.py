@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
@@ -274,8 +273,3 @@ def softmax_over_edges(x: Value, graph: Graph, end: int, nodes: int) -> Value:
     peaks = reduced("max", replace(x, node=detached(x.node)), graph, end, nodes)
     powers = apply("exp", x - gathered(peaks, graph, end))
     return powers / gathered(reduced("sum", powers, graph, end, nodes), graph, end)
-
-
-def count_of(x: Value, folded_value: Value) -> float:
-    """How many entries of x each entry of the folded value stands for."""
-    return float(math.prod(x.shape) // math.prod(folded_value.shape))

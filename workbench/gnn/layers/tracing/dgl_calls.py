@@ -19,19 +19,19 @@ _REDUCTIONS = {"sum": "sum", "max": "first max", "min": "first min"}
 
 
 def _graph_of(scope: Scope, index: Any) -> Graph:
-    """From DGL's own structure, which `g[relation]` makes anew each time."""
+    """From DGL's own structure. It makes that anew for each call, around the same edges."""
     import dgl
 
-    if index not in scope.graphs:
-        fusable(index.ctx == dgl.ndarray.cpu() and 1 < index.num_edges(0) < MOST_ENTRIES // 2)
-        try:
-            ends = index.edges(0, "eid")[:2]
-        except dgl.DGLError:  # it is restricted to formats other than COO
-            raise UnfusedError from None
-        graph = Graph(tuple(Node.leaf(end, 0, 0) for end in ends), _TARGET, {})
-        graph.sizes = [index.num_nodes(kind) for kind in index.metagraph.find_edge(0)]
-        scope.watch(index, graph)
-    return scope.graphs[index]
+    fusable(index.ctx == dgl.ndarray.cpu() and 1 < index.num_edges(0) < MOST_ENTRIES // 2)
+    try:
+        ends = index.edges(0, "eid")[:2]
+    except dgl.DGLError:  # it is restricted to formats other than COO
+        raise UnfusedError from None
+    sizes = [index.num_nodes(kind) for kind in index.metagraph.find_edge(0)]
+    key = (*(end.data_ptr() for end in ends), len(ends[0]), *sizes)
+    if key not in scope.graphs:
+        scope.watch(key, Graph(tuple(Node.leaf(end, 0, 0) for end in ends), _TARGET, {}, sizes=sizes))
+    return scope.graphs[key]
 
 
 def _messages(scope: Scope, graph: Graph, op: str, operands: tuple[Any, Any], places: str) -> Value:

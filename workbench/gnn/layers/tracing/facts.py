@@ -101,7 +101,7 @@ def mapped(function: Callable[[Any], Any], given: Any) -> Any:
 def leaves_of(given: Any) -> list[Any]:
     if type(given) not in _NESTS:
         return [given]
-    found = []
+    found: list[Any] = []
     for item in given.values() if type(given) is dict else given:
         found += leaves_of(item) if type(item) in _NESTS else (item,)
     return found

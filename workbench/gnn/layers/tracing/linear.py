@@ -113,7 +113,7 @@ def run_linear(scope: Scope, form: LinearForm) -> Tensor:
     if weight is None or (is_finite and _can_reassociate(structure, given)):
         return _aggregate(scope, structure, given, is_editable)
     # Where a NaN shows depends on the order of the products, so keep the layer's own.
-    plain = {name: given[name] for name in ("H", "weights", "divisor") if name in given}
+    plain: dict[str, Tensor] = {name: given[name] for name in ("H", "weights", "divisor") if name in given}
     if form.transforms_first:
         return summed(_aggregate(scope, structure, plain | {"H": x @ weight}, False), addend, bias)
     return gemm(_aggregate(scope, structure, plain, is_editable), weight, addend=addend, bias=bias)

@@ -198,7 +198,7 @@ class Trace(TorchFunctionMode):
         return self.on_real_tensors(function, args, kwargs)
 
     def _check_autograd(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-        """Autograd does not know of values. Forward-mode gradients are off only within an `autograd.Function`."""
+        """Autograd knows nothing of values. Forward-mode AD is off only within an `autograd.Function`."""
         is_unseen = name in _ON_AUTOGRAD or (self._is_training and not torch._C._is_fwd_grad_enabled())
         if is_unseen and any(type(each) is Lazy and each.requires_grad for each in leaves_of((args, kwargs))):
             raise UntraceableError(
@@ -214,7 +214,7 @@ class Trace(TorchFunctionMode):
         spelt, value = tuple([each.as_fact() if type(each) is Known else each for each in key]), None
         if (fact := facts.recalled(spelt)) is None:
             as_facts = mapped(lambda each: each.as_fact() if type(each) is Known else each, (args, kwargs))
-            fact, value = facts.derive(spelt, function, *as_facts, writes)
+            fact, value = facts.derive(spelt, function, as_facts[0], as_facts[1], writes)
         if fact is None:
             return None if writes else (value,)
         self.scope.derived.append(fact)

@@ -1,4 +1,4 @@
-"""Whether tracing a layer gives the original's answer, and sooner. It is tried on copies, and leaves no trace."""
+"""Whether tracing a layer gives the original's answer, and sooner. It is tried on copies."""
 
 import copy
 import math
@@ -159,7 +159,7 @@ def _difference(actual: Any, expected: Any) -> str:
 
 
 def _slowdown(traced: _Attempt, original: _Attempt) -> float:
-    """The traced layer's best time over the original's. Its first call compiled and sorted, so it runs again."""
+    """The traced layer's best time over the original's. Its first call, which compiled, cannot count."""
     for rounds in range(1, _MOST_ROUNDS + 1):
         traced()
         if traced.seconds * _CLEAR_LEAD < original.seconds and (rounds > 1 or original.seconds > _ENOUGH_S):
@@ -210,8 +210,8 @@ def _checked(
     for style in styles:
         try:
             difference = _difference((traced := attempt(style))(), expected)
-        except UntraceableError as cause:
-            reason = f"it cannot be traced: {cause}"
+        except UntraceableError as error:
+            reason = f"it cannot be traced: {error}"
         except Exception as error:
             reason = f"it cannot be traced: {type(error).__name__}: {str(error).partition(chr(10))[0]:.120}"
         else:
