@@ -11,7 +11,7 @@ from torch_geometric.nn import GCNConv
 from workbench import WorkbenchError, gnn
 from workbench.gnn import study
 from workbench.gnn.cost_model import ANALYTIC
-from workbench.gnn.study import figures, implementations, ratios, setup, tables
+from workbench.gnn.study import figures, implementations, paper_grid, ratios, setup, tables
 
 OWN_MODEL = """
 import torch
@@ -294,3 +294,70 @@ def test_the_papers_figure_leaves_out_our_folding(run):
         "reuse",
         "recompute",
     }
+
+
+def test_traced_layers_and_convolutions_are_tabled(run):
+    times = run.tables["traced_times"].query("method == 'ours'")
+    assert {"ours", "PyG default", "PyG prepared"} <= set(times.name) and len(set(times.layer)) == 2
+    rows = run.tables["convolutions"].set_index("convolution")
+    assert rows.outcome[["CuGraphSAGEConv", "WLConv"]].tolist() == ["not run", "left alone"]
+    assert rows.loc["LGConv", ["output_error", "gradient_error"]].max() <= 1e-4
+
+
+@pytest.mark.slow
+def test_every_rival_of_every_traced_layer_agrees(tiny):
+    scale = replace(tiny.scale, traced_layers=setup.TRACED_LAYERS, memory_layers=("GINE",))
+    cells = tables.speedups(study.time_traced_layers(replace(tiny, scale=scale)))
+    assert cells.groupby("layer").size().to_dict() == dict.fromkeys(setup.TRACED_LAYERS, 2)
+    assert study.traced_peak_memory(replace(tiny, scale=scale)).share_of_pyg[0] > 0
+
+
+@pytest.mark.skipif(
+    not implementations.installed_dgl(), reason="DGL has no wheel for this Python or platform"
+)
+def test_the_papers_grid_has_its_candidates_and_none_of_ours(run):
+    names = run.tables["paper_grid_times"].groupby("layer").name.agg(set)
+    assert names["GAT"] == {"DGL", "reuse", "recompute"} and len(names["GCN"]) == 5
+    cells = run.tables["paper_cells"]
+    assert (cells.optimal >= cells.speedup).all() and cells.family.nunique() == 5
+
+
+def test_the_papers_grid_is_as_large_as_promised_and_favours_no_widths():
+    cells = paper_grid.grid(SimpleNamespace(scale=setup._SCALES["paper"])).query("is_largest")
+    assert {"mycielski-15", "road-1000000"} <= set(cells.graph)
+    assert set(cells.groupby(["width_in", "width_out"]).size()) == {5}
+    assert (cells.width_in < cells.width_out).sum() == (cells.width_in > cells.width_out).sum() == 15
+
+
+def test_table_vi_from_times_worked_by_hand():
+    def cell(layer, family, widths, first_ms, second_ms, is_largest=True):
+        labels = {"layer": layer, "widths": widths, "family": family, "is_largest": is_largest}
+        return [
+            {
+                **labels,
+                "name": name,
+                "median_ms": ms,
+                "samples_ms": [ms] * 3,
+                "picked_by_learned": name == "a",
+            }
+            | dict.fromkeys(("picked_by_analytic", "picked_by_smaller_width"), name == "b")
+            for name, ms in (("DGL", 8), ("a", first_ms), ("b", second_ms))
+        ]
+
+    cases = [("x", "1->2", 1, 8), ("y", "1->2", 8, 4), ("x", "2->1", 8, 4), ("y", "2->1", 8, 4)]
+    times = pd.DataFrame(
+        row
+        for layer in setup.PAPER_LAYERS
+        for case in [*cases, ("x", "1->2", 99, 1, False)]
+        for row in cell(layer, *case)
+    )
+    speedups = study.paper_selectors(times).query("layer == 'GAT'").set_index("selector").speedup ** 4
+    wanted = {
+        "optimal": 64,
+        "learned": 8,
+        "analytic": 8,
+        "widths only": 32,
+        "graph only": 32,
+        "system only": 8,
+    }
+    assert speedups[list(wanted)].to_dict() == pytest.approx(wanted)

@@ -4,8 +4,10 @@ import copy
 import gc
 import io
 import math
+import random
 import warnings
 import weakref
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -164,6 +166,12 @@ def test_linear_messages_are_reassociated(messy_edges):
 
 
 MESSAGES = {
+    "more activations": lambda s, i, j, e: (
+        F.selu(j) + F.mish(i) * F.relu6(4 * j) + F.hardtanh(i.contiguous()) * (i != j)
+    ),
+    "pieces": lambda s, i, j, e: (
+        torch.mul(*j.chunk(2, dim=-1)) * torch.linalg.norm(i.split([3, 21], 1)[0], 1, 1, True)
+    ),
     "activations": lambda s, i, j, e: (
         F.elu(j) + F.gelu(i) * F.silu(j) - F.softplus(3 * j, 2) + F.gelu(j, approximate="tanh")
     ),
@@ -235,6 +243,119 @@ def test_an_autograd_function_keeps_its_gradient(given):
     found, right = (outputs_and_gradients(m, (given.x, given.edge_index)) for m in (fast, layer))
     assert_close(found, right)
     assert "autograd.Function" in gnn.explain(fast).reason[0]
+
+
+def test_a_function_on_real_tensors_keeps_its_gradient_at_every_size():
+    class Halved(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 0.5)
+        backward = staticmethod(lambda ctx, grad: grad * 0.5)
+
+    layer, edges = (
+        Own(around=lambda s, x, send: send(Halved.apply(x + s.lin.weight[0]))),
+        torch.randint(30, (2, 200)),
+    )
+    fast = traced(layer)
+    for nodes in (30, 2000):
+        gradients = []
+        for model in (fast, layer):
+            layer.zero_grad()
+            model(torch.ones(nodes, WIDTH, requires_grad=True), edges).sum().backward()
+            gradients.append([layer.lin.weight.grad])
+        assert_near(*gradients)
+    assert gnn.explain(fast).choice[0] == "traced"
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: pyg.EdgeConv(nn.Linear(2 * WIDTH, WIDTH)), lambda: pyg.CGConv(WIDTH)]
+)
+def test_a_residual_in_place_after_a_product_moved_to_the_nodes(given, make):
+    def gradients(model):
+        hidden = 2 * given.x.requires_grad_()
+        hidden += model(hidden, given.edge_index)
+        return torch.autograd.grad(hidden.sin().sum(), [given.x, *model.parameters()])
+
+    assert_near(gradients(traced(layer := make())), gradients(layer))
+
+
+def halved(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+def edits_a_viewed_constant(out):
+    ones = torch.ones(NODES)
+    view = ones.flatten().t()
+    ones += 1
+    return out * view[:, None]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "turn",
+    [
+        Reversed.apply,
+        lambda out: torch.jit.script(halved)(out),
+        lambda out: out.unsqueeze_(-1),
+        edits_a_viewed_constant,
+    ],
+)
+def test_a_later_call_that_cannot_be_traced_runs_once(given, turn):
+    def around(layer, x, send):
+        layer.calls += 1
+        out = send(F.dropout(layer.norm(x.mul_(2))))
+        return turn(out) if layer.calls > 1 else out
+
+    layer = Own(around=around)
+    layer.calls, layer.norm = 0, nn.BatchNorm1d(WIDTH)
+    fast, results = traced(copy.deepcopy(layer)), []
+    for model in (fast, layer):
+        torch.manual_seed(1)
+        outs = [model(given.x.clone(), given.edge_index) for _ in range(2)]
+        results.append(
+            [
+                *outs,
+                model.norm.running_mean,
+                model.norm.num_batches_tracked.float(),
+                torch.tensor(model.calls + 0.0),
+            ]
+        )
+    assert_near(*results)
+    assert "cannot be traced" in gnn.explain(fast).reason[0]
+    fast._engine.tracing.verdicts.clear()
+    fast.calls = 0
+    fast(given.x.requires_grad_() * 1, given.edge_index)
+    with pytest.raises(WorkbenchError, match="Run the step again"):
+        fast(given.x * 1, given.edge_index)
+
+
+def test_the_trial_leaves_state_of_every_kind_alone(given):
+    def around(layer, x, send):
+        layer.seen["calls"] += 1
+        layer.sums[0].add_(1)
+        return layer.after(send(x)) * torch.rand(1, generator=layer.generator) * random.random()
+
+    def outcome(convert):
+        random.seed(0)
+        layer = Own(around=around)
+        layer.seen, layer.sums, layer.generator = (
+            Counter(),
+            [torch.zeros(1)],
+            torch.Generator().manual_seed(0),
+        )
+        layer.norm, layer.after = nn.BatchNorm1d(WIDTH), lambda out: layer.norm(out)
+        out = (model := convert(layer))(given.x, given.edge_index)
+        return out, model.seen["calls"], model.sums[0], layer.norm.num_batches_tracked
+
+    assert_close(outcome(traced), outcome(lambda layer: layer), rtol=1e-4, atol=1e-4)
+
+
+def test_a_returned_alias_of_what_is_kept_is_the_callers_own(given):
+    class Returning(Tutorial):
+        def forward(self, *inputs):
+            return super().forward(*inputs), self.norm.detach()
+
+    inputs, fast = (given.x, given.edge_index, torch.rand(given.edges)), traced(layer := Returning())
+    fast(*inputs)[1].numpy().fill(100)
+    assert_near(fast(*inputs), layer(*inputs))
 
 
 @pytest.mark.parametrize(
@@ -453,3 +574,17 @@ def test_dgl(given, name):
     else:
         layer, extra = OnDgl(*name.split()), [given.edge_attr[:, :1].contiguous()]
     assert_traced(WithGraph(layer, given.edge_index), given.x, *extra)
+
+
+@pytest.mark.skipif(not installed_dgl(), reason="DGL 1.1.3 has no wheel for this Python or platform")
+def test_dgl_over_several_edge_types(given):
+    class Summing(nn.Module):
+        def forward(self, a, b):
+            graph.ndata["h"] = {"a": a, "b": b}
+            graph.update_all(dgl.function.copy_u("h", "m"), dgl.function.sum("m", "out"))
+            return graph.nodes["b"].data["out"]
+
+    dgl, ends = installed_dgl(), tuple(given.edge_index)
+    relations = {("a", "to", "b"): ends, ("b", "by", "b"): ends[::-1]}
+    graph = dgl.heterograph(relations, dict.fromkeys("ab", NODES))
+    assert_traced(Summing(), given.x, given.x.cos())

@@ -4,13 +4,16 @@ Pruning, parametrizing or hooking one of the two must leave the other working, s
 table of parameters. A tensor that is assigned in one table is passed on to the other.
 """
 
+import random
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from copy import deepcopy
 from functools import cache, partial
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
@@ -41,17 +44,30 @@ def scratch_copy(model: nn.Module, class_of: Callable[[nn.Module], type]) -> nn.
     """A copy to try calls on. It shares no tensor, so nothing that a call does to it reaches the model."""
     originals = list(model.modules())
     copies: dict[int, Any] = {id(module): _blank(module, class_of(module)) for module in originals}
-    for module in originals:
-        for held in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
-            if isinstance(held, Tensor) and id(held) not in copies:
-                clone = held.detach().clone()
-                copies[id(held)] = (
-                    nn.Parameter(clone, held.requires_grad) if isinstance(held, nn.Parameter) else clone
-                )
-    for module in originals:
-        state = {name: value for name, value in vars(module).items() if name != "_engine"}
+    states = [{name: value for name, value in vars(each).items() if name != "_engine"} for each in originals]
+    _copy_what_changes(states, copies)
+    for module, state in zip(originals, states, strict=True):
         vars(copies[id(module)]).update(_redirected(state, copies))
     return copies[id(model)]
+
+
+def _copy_what_changes(held: Any, copies: dict[int, Any]) -> None:
+    if id(held) in copies:
+        return
+    if isinstance(held, Tensor):
+        clone = held.detach().clone()
+        copies[id(held)] = (
+            nn.Parameter(clone, held.requires_grad) if isinstance(held, nn.Parameter) else clone
+        )
+    elif isinstance(held, torch.Generator):
+        copies[id(held)] = torch.Generator(held.device).set_state(held.get_state())
+    elif isinstance(held, np.ndarray | np.random.Generator | np.random.RandomState | random.Random):
+        copies[id(held)] = deepcopy(held)
+    elif isinstance(held, dict | list | tuple | deque):
+        for item in held.values() if isinstance(held, dict) else held:
+            _copy_what_changes(item, copies)
+        if isinstance(held, defaultdict | Counter | deque):  # `_redirected` knows the others
+            copies[id(held)] = deepcopy(held, dict(copies))
 
 
 @cache

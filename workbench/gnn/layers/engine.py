@@ -83,6 +83,7 @@ class Tracing:
     verdicts: dict[Hashable, Any] = field(default_factory=dict)
     kept: tuple[list[Any], ...] = ()  # what the last calls derived from their graphs, the latest first
     new_graphs: int = 0  # how many calls in a row have met one
+    undecided: int = 0  # how many trials in a row have not come to a verdict
     report: Any = None  # of the last call, if it was traced
 
     def keep(self, derived: list[Any]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch_geometric.data.data import BaseData
 from torch_geometric.nn import MessagePassing
 
+from workbench.core.errors import WorkbenchError
 from workbench.gnn.layers.base import (
     Rewritten,
     UnhandledError,
@@ -23,7 +24,8 @@ from workbench.gnn.layers.replay import signature_of
 from workbench.gnn.layers.tracing.dgl_calls import let_traces_see_dgl
 from workbench.gnn.layers.tracing.facts import CONSTANTS, leaves_of
 from workbench.gnn.layers.tracing.trace import Trace, active_trace, is_edge_index
-from workbench.gnn.layers.tracing.trial import Style, Verdict, is_dgl_graph, judge
+from workbench.gnn.layers.tracing.trial import Style, Verdict, judge
+from workbench.gnn.layers.tracing.undo import Undo, is_dgl_graph
 from workbench.gnn.layers.tracing.values import Scope, UntraceableError
 from workbench.gnn.torch_state import PLAIN_TENSORS, may_hook_saved_tensors
 
@@ -44,7 +46,7 @@ _REPLACEABLE = {
 _DGL_CALLS = {"update_all", "multi_update_all", "apply_edges"}
 _FEWEST_EDGES = 1000  # tracing a call takes as long as the original needs for these
 _MINI_BATCHES_FROM, _LOOK_AGAIN_AFTER = 3, 128  # calls on new graphs
-_MOST_VERDICTS = 256
+_MOST_VERDICTS, _MOST_UNDECIDED_TRIALS = 256, 3
 
 
 class Traced(Rewritten):
@@ -88,13 +90,18 @@ class Traced(Rewritten):
             if (new_graphs := engine.tracing.new_graphs) >= _MINI_BATCHES_FROM:
                 engine.tracing.new_graphs = (new_graphs + 1) % _LOOK_AGAIN_AFTER
             raise UnhandledError(verdict.reason)
-        run = partial(self._trace, verdict.style, tuple(kwargs))
+        run = partial(self._trace, verdict.style, undo := Undo(self, flat), tuple(kwargs))
         try:
             if signature is not None and verdict.style.remembers:
                 return engine.replayer.run(self, run, signature, flat)
             return run(*flat)
         except UntraceableError as cause:  # the call took a turn that its trial had not
             engine.tracing.verdicts[key] = verdict = Verdict(None, f"it cannot be traced: {cause}")
+        if not undo.apply():
+            raise WorkbenchError(
+                f"A {type(self).__name__} had edited its input in place, and then {verdict.reason}. "
+                "Run the step again: the layer's own code runs from now on."
+            )
         raise UnhandledError(verdict.reason)
 
     def _verdict(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Verdict]:
@@ -110,7 +117,10 @@ class Traced(Rewritten):
         size = (
             edges or max((len(x) for x in given if isinstance(x, Tensor) and x.dim()), default=0)
         ).bit_length()
-        key = (self.training, is_tracked, is_lasting, size // 2, *kwargs, *map(_kind_of, given))
+        switches = [
+            value for name, value in vars(self).items() if type(value) in (bool, str) and name[0] != "_"
+        ]
+        key = (*switches, is_tracked, is_lasting, size // 2, *kwargs, *map(_kind_of, given))
         verdict = tracing.verdicts.get(key)
         if verdict is None or verdict.style is not None:
             self.check_traceable()
@@ -126,15 +136,16 @@ class Traced(Rewritten):
             )
             if len(tracing.verdicts) >= _MOST_VERDICTS:
                 tracing.verdicts.clear()
-            if verdict.lasts:
+            tracing.undecided = 0 if verdict.lasts else tracing.undecided + 1
+            if verdict.lasts or tracing.undecided >= _MOST_UNDECIDED_TRIALS:
                 tracing.verdicts[key] = verdict
         return key, verdict
 
-    def _trace(self, style: Style, names: tuple[str, ...], *flat: Any) -> Any:
+    def _trace(self, style: Style, undo: Undo, names: tuple[str, ...], *flat: Any) -> Any:
         engine, positional = self._engine, len(flat) - len(names)
         tracing, scope, engine.decision = engine.tracing, Scope(engine, style.defers), None
         # Under a default device, what a function makes depends on more than its arguments.
-        trace = Trace(scope, style.remembers and not torch._C._len_torch_function_stack())
+        trace = Trace(scope, style.remembers and not torch._C._len_torch_function_stack(), undo)
         out = trace.run(self._original, flat[:positional], dict(zip(names, flat[positional:], strict=True)))
         tracing.new_graphs = tracing.new_graphs + 1 if scope.has_new_graph() else 0
         tracing.keep(scope.derived)

@@ -253,9 +253,12 @@ def _multiplied_at_nodes(scope: Scope, node: Node, matrix: Tensor) -> Value | No
 
     if node.op == "gather":
         x = node.args[0]
-        # The matrix's gradient would show a NaN at a node that no edge reads.
-        if matrix.requires_grad and torch.is_grad_enabled() and not all_finite(evaluate(scope, x).detach()):
-            return None
+        if matrix.requires_grad and torch.is_grad_enabled():
+            # The matrix's gradient would show a NaN at a node that no edge reads.
+            if not all_finite(evaluate(scope, x).detach()):
+                return None
+            if x.is_editable:  # the product will save x, where the original saved what it had gathered
+                x = Node.leaf(x.tensor().clone(), x.rows, x.size)
         return gathered(product(x, matrix), *node.option)
     if node.op == "cat":
         blocks = matrix.split([part.size for part in node.args])

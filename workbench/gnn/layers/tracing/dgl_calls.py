@@ -1,4 +1,4 @@
-"""DGL's three sparse operators on values. `update_all`, `apply_edges` and `dgl.ops` all end in them."""
+"""DGL's sparse operators on values. `update_all`, `apply_edges` and `dgl.ops` all end in them."""
 
 import importlib
 from collections.abc import Callable
@@ -57,6 +57,21 @@ def _gspmm(scope: Scope, index: Any, op: str, reduction: str, lhs: Any, rhs: Any
     return algebra.reduced(_REDUCTIONS[reduction], messages, graph, _TARGET, graph.size(_TARGET))
 
 
+def _gspmm_by_relation(
+    scope: Scope, index: Any, op: str, reduction: str, kinds: int, *operands: Any
+) -> list[Any]:
+    """For each kind of node, the sum over the relations that end in it."""
+    fusable(reduction == "sum" and all(each is None or len(each.shape) > 1 for each in operands))
+    sums: list[Any] = [None] * kinds
+    for relation in range(index.number_of_etypes()):
+        source, target = index.metagraph.find_edge(relation)
+        part = _gspmm(
+            scope, index.get_relation_graph(relation), op, "sum", operands[source], operands[kinds + relation]
+        )
+        sums[target] = part if sums[target] is None else sums[target] + part
+    return [torch.empty(0) if each is None else each for each in sums]
+
+
 def _gsddmm(
     scope: Scope, index: Any, op: str, lhs: Any, rhs: Any, lhs_at: str = "u", rhs_at: str = "v"
 ) -> Value:
@@ -70,7 +85,7 @@ def _edge_softmax(scope: Scope, index: Any, logits: Any, eids: Any, norm_by: str
     return algebra.softmax_over_edges(lifted(scope, logits), graph, end, graph.size(end))
 
 
-def _seen_by_traces(original: Callable[..., Any], handler: Callable[..., Value]) -> Callable[..., Any]:
+def _seen_by_traces(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def operator(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or active_trace() is None:
@@ -86,6 +101,7 @@ def let_traces_see_dgl() -> None:
     """DGL offers no hook, so its operators are wrapped. Outside a trace they do what they did."""
     for module_name, name, handler in (
         ("spmm", "gspmm_internal", _gspmm),
+        ("spmm", "gspmm_internal_hetero", _gspmm_by_relation),
         ("sddmm", "gsddmm_internal", _gsddmm),
         ("edge_softmax", "edge_softmax_internal", _edge_softmax),
     ):

@@ -191,7 +191,9 @@ def derive(
     else:
         if first is not None and not writes and storage_of(result) == storage_of(first):
             fact.base = args[0]
-        elif result.is_floating_point() and result.dim() > 1 and result.shape[1:].numel() > WIDEST_FLOATS:
+        elif result.is_floating_point() and result.shape[1:].numel() > (
+            WIDEST_FLOATS if function.__name__ not in FACTORIES else 1
+        ):
             return None, result
         fact.remember(result)
     with _lock:

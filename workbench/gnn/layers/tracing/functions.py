@@ -79,6 +79,17 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
     return _if_less(ZERO, x, x, apply("expm1", clamp(x, max=ZERO)) * alpha)
 
 
+def selu(x: Value) -> Value:
+    return elu(x, 1.6732632423543772) * Literal(1.0507009873554805)
+
+
+def hardtanh(x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
+    """Unlike `clamp`, it has no gradient at its bounds."""
+    return apply(
+        "where", apply("le", x, min_val), min_val, apply("where", apply("le", max_val, x), max_val, x)
+    )
+
+
 def softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     fusable(threshold < 80)
     scaled = x if beta == 1 else x * beta
@@ -114,10 +125,17 @@ def mean(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
 def norm(
     x: Value, p: Any = "fro", dim: Any = None, keepdim: bool = False, out: Any = None, dtype: Any = None
 ) -> Value:
-    fusable(p in (2, "fro") and out is dtype is None)
+    fusable(p in (1, 2, "fro") and out is dtype is None)
+    if p == 1:
+        return total(absolute(x), dim, keepdim)
     squares = total(x * x, dim, keepdim)
     is_zero = apply("eq", squares, ZERO)  # where torch's gradient is zero
     return apply("where", is_zero, ZERO, apply("sqrt", apply("where", is_zero, ONE, squares)))
+
+
+def vector_norm(x: Value, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Value:
+    fusable(type(dim) is int)
+    return norm(x, 2 if ord is None else ord, dim, keepdim)
 
 
 def normalize(x: Value, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Any = None) -> Value:

@@ -146,6 +146,12 @@ ON_VALUES: dict[str, Handler] = {
     "clamp_max": lambda x, max: functions.clamp(x, max=max),
     "clamp_min": lambda x, min: functions.clamp(x, min),
     "clone": lambda x: replace(x * ONE, is_mask=x.is_mask),
+    "contiguous": lambda x: x,
+    "hardtanh": functions.hardtanh,
+    "mish": lambda x: x * apply("tanh", functions.softplus(x)),
+    "ne": lambda x, y: apply("eq", apply("eq", x, y), 0.0),
+    "relu6": lambda x: functions.hardtanh(x, 0.0, 6.0),
+    "selu": functions.selu,
     "cosine_similarity": functions.cosine_similarity,
     "elu": functions.elu,
     "gelu": functions.gelu,
@@ -176,7 +182,8 @@ RESHAPES: dict[str, Handler] = {
     **{name: shapes.reshaping(name) for name in ("squeeze", "unsqueeze", "flatten", "unflatten")},
 }
 # In torch their results share memory with the argument, in a way that values do not follow.
-OTHER_VIEWS: dict[str, Handler] = {
+OTHER_VIEWS: dict[str, Any] = {
+    **{name: shapes.splitting(name) for name in ("chunk", "split")},
     **{name: shapes.moving(name) for name in ("transpose", "permute")},
     "detach": lambda x: replace(x, node=algebra.detached(x.node)),
     "expand": shapes.expand,
@@ -195,5 +202,10 @@ STARTERS: dict[str, Handler] = {
     "scatter_add": _scatter_add,
     "scatter_reduce": _scatter_reduce,
 }
-# Namesakes elsewhere take their arguments in another order.
-BY_FUNCTION: dict[Any, Handler] = {torch.where: functions.where, functional.dropout: functions.dropout}
+# These are not known by name, as their namesakes take other arguments.
+BY_FUNCTION: dict[Any, Handler] = {
+    torch.where: functions.where,
+    functional.dropout: functions.dropout,
+    torch.linalg.norm: functions.vector_norm,
+    torch.linalg.vector_norm: functions.vector_norm,
+}

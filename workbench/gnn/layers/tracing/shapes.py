@@ -94,6 +94,18 @@ def subscript(x: Value, index: Any) -> Value:
     return moving("__getitem__")(x, index)
 
 
+def splitting(function: str) -> Callable[..., list[Value]]:
+    def handler(x: Value, sizes: Any, dim: int = 0) -> list[Value]:
+        fusable(type(x) is Value and type(dim) is int and 0 < abs(dim) < len(x.shape))
+        parts, start = [], 0
+        for piece in getattr(torch.empty(x.shape[dim], device="meta"), function)(sizes):
+            parts.append(moving("narrow")(x, dim, start, len(piece)))
+            start += len(piece)
+        return parts
+
+    return handler
+
+
 def joining(function: str) -> Handler:
     def handler(parts: Any, dim: int = 0) -> Value:
         scope = next(part.scope for part in parts if type(part) is Value)

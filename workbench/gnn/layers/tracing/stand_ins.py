@@ -43,6 +43,17 @@ class StandIn(Tensor):
     def __len__(self) -> int:
         return self.shape[0]
 
+    @property
+    def requires_grad(self) -> bool:
+        return self._is_tracked()
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.trace.on_real_tensors(Tensor.requires_grad_, (self, wanted), {})
+
+    def _is_tracked(self) -> bool:
+        raise NotImplementedError
+
     def real_tensor(self) -> Tensor:
         raise NotImplementedError
 
@@ -52,13 +63,19 @@ class StandIn(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Where the trace does not see the call, as in another thread."""
-        found = torch.utils._pytree.tree_leaves((args, kwargs))
-        trace = next(each.trace for each in found if isinstance(each, StandIn))
-        return trace.on_real_tensors(function, args, kwargs or {})
+        return _trace_among(args, kwargs).on_real_tensors(function, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
-        raise UntraceableError("it hands a message to native or scripted code")
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        trace = _trace_among(args, kwargs)
+        trace.refusal = "it hands a tensor to native or scripted code"
+        raise UntraceableError(trace.refusal)
+
+
+def _trace_among(*arguments: Any) -> Any:
+    return next(
+        each.trace for each in torch.utils._pytree.tree_leaves(arguments) if isinstance(each, StandIn)
+    )
 
 
 class Cell:
@@ -86,8 +103,7 @@ class Lazy(StandIn):
         made.cell = cell or Cell(value.node)
         return made
 
-    @property
-    def requires_grad(self) -> bool:  # type: ignore[override]
+    def _is_tracked(self) -> bool:
         return (self.cell.node if self.cell.tensor is None else self.cell.tensor).requires_grad
 
     def operand(self) -> Value | Tensor:
@@ -110,7 +126,7 @@ class Lazy(StandIn):
 class Known(StandIn):
     """A fact; or an argument of the layer, which becomes one when something is derived from it."""
 
-    requires_grad = False
+    is_lent = False  # whether a real tensor shares its memory
     fact: Fact | None = None
     given: Tensor | None = None  # the argument
     own: Tensor | None = None  # a copy that the layer has edited, and which is no longer a fact
@@ -127,6 +143,9 @@ class Known(StandIn):
             base.views = weakref.ref(made.held)
         return made
 
+    def _is_tracked(self) -> bool:
+        return self.own is not None and self.own.requires_grad
+
     def as_fact(self) -> Fact:
         if self.fact is None:
             assert self.given is not None
@@ -141,8 +160,8 @@ class Known(StandIn):
         return self.fact.read() if self.fact else self.given  # type: ignore[return-value]
 
     def check_writable(self) -> None:
-        if self.given is not None or self.base is not None or (self.views and self.views()):
-            raise UntraceableError("it edits its graph in place")
+        if self.is_lent or self.given is not None or self.base is not None or (self.views and self.views()):
+            raise UntraceableError("it edits its edges' data, or a view of some, in place")
 
     def prepare_for_writing(self) -> None:
         if self.own is None:

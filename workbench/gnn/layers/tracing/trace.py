@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from workbench.gnn.layers.tracing import facts, operators
 from workbench.gnn.layers.tracing.algebra import Value, is_dense
-from workbench.gnn.layers.tracing.evaluation import evaluate, note_unfused
+from workbench.gnn.layers.tracing.evaluation import note_unfused
 from workbench.gnn.layers.tracing.facts import Fact, leaves_of, mapped, storage_of
 from workbench.gnn.layers.tracing.stand_ins import Known, Lazy, StandIn
+from workbench.gnn.layers.tracing.undo import Undo
 from workbench.gnn.layers.tracing.values import Graph, Node, Scope, UnfusedError, UntraceableError
 from workbench.gnn.pattern import MOST_ENTRIES
 
@@ -29,6 +30,9 @@ _SHAPED_LIKE = {
 }
 _AUGMENTED = {"iadd", "isub", "imul", "itruediv", "idiv", "ipow", "iand", "ior", "ixor", "ifloordiv", "imod"}
 _EXPOSING = {"setitem", "set", "numpy", "array", "dlpack"}
+_RESHAPING = {"squeeze", "unsqueeze", "t", "transpose", "resize", "resize_as", "as_strided", "detach"}
+_WITH_STATISTICS = {"batch_norm", "instance_norm"}  # which edit their second and third arguments
+_WATCHED = facts.FACTORIES | _WITH_STATISTICS
 _ON_AUTOGRAD = {"register_hook", "retain_grad", "grad", "backward"}
 
 
@@ -48,10 +52,8 @@ def _described(function: Any) -> _Function:
     name, is_special = spelt.strip("_"), spelt.startswith("__")
     writes = name in _AUGMENTED or name in _EXPOSING or (spelt.endswith("_") and not is_special)
     name = name[1:] if name in _AUGMENTED else name
-    if function in operators.BY_FUNCTION:
-        return _Function(
-            name, False, operators.BY_FUNCTION[function], operators.ON_VALUES, name in facts.PURE
-        )
+    if handler := operators.BY_FUNCTION.get(function):
+        return _Function(name, False, handler, operators.ON_VALUES, name in facts.PURE)
     if hasattr(function, "handler"):
         return _Function(name, False, function.handler, operators.STARTERS, False)
     if not any(getattr(owner, spelt, None) == function for owner in (torch, Tensor, functional)):
@@ -103,26 +105,40 @@ def _spell_out(arguments: Any, key: list[Any]) -> bool:
 
 
 class Trace(TorchFunctionMode):
-    def __init__(self, scope: Scope, remembers: bool) -> None:
+    def __init__(self, scope: Scope, remembers: bool, undo: Undo | None = None) -> None:
         super().__init__()
+        self._undo, self.refusal = undo, ""
         self.scope, self._remembers, self._is_training = scope, remembers, torch.is_grad_enabled()
+        self._lent: set[int] = set()  # facts' memory that real tensors share
         self.stand_ins: list[weakref.ref[StandIn]] = []
 
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._remembers:
             counts = {each.shape[1] for each in leaves_of((args, kwargs)) if is_edge_index(each)}
             args, kwargs = mapped(lambda given: self._as_known(given, counts), (args, kwargs))
-        with self:
-            result = forward(*args, **kwargs)
+        try:
+            with self:
+                result = forward(*args, **kwargs)
+        except RuntimeError:
+            if not self.refusal:  # TorchScript passes our own error on as one of these
+                raise
+        if self.refusal:
+            raise UntraceableError(self.refusal)
         del args, kwargs
         for stand_in in self._alive():  # the earliest first, so that the later ones are computed from them
             if type(stand_in) is Lazy:
                 note_unfused(self.scope, stand_in.cell.node, "what it keeps or returns")
                 stand_in.real_tensor()
         stand_in = None
-        result = mapped(lambda each: each.lasting_tensor() if type(each) is Known else _real(each), result)
+        result = mapped(self._for_the_caller, result)
         self._replace_survivors()
         return result
+
+    def _for_the_caller(self, given: Any) -> Any:
+        if type(given) is Known:
+            return given.lasting_tensor()
+        tensor = _real(given)
+        return tensor.clone() if type(tensor) is Tensor and storage_of(tensor) in self._lent else tensor
 
     def _as_known(self, given: Any, edge_counts: set[int]) -> Any:
         if not (is_dense(given) and given.dim() in (1, 2) and not given.requires_grad):
@@ -182,13 +198,19 @@ class Trace(TorchFunctionMode):
                 return tuple(
                     self.__torch_function__(Tensor.__getitem__, types, (args[0], row)) for row in (0, 1)
                 )
-        elif not (
-            writes or "out" in kwargs or about.table is operators.STARTERS or about.name in facts.FACTORIES
-        ):
+        elif not (writes or "out" in kwargs or about.table is operators.STARTERS or about.name in _WATCHED):
             return function(*args, **kwargs)
-        if has_values:
-            self._check_autograd(about.name, args, kwargs)
-        elif self._remembers and about.is_pure and (found := self._derived(function, args, kwargs, writes)):
+        # Autograd knows nothing of stand-ins. Forward-mode AD is off only within an `autograd.Function`.
+        is_within_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        if is_within_function or about.name in _ON_AUTOGRAD:
+            given = leaves_of((args, kwargs))
+            if self._is_training and any(isinstance(each, StandIn) and each.requires_grad for each in given):
+                raise UntraceableError("it has a hook or an autograd.Function in its message passing")
+            return self.on_real_tensors(function, args, kwargs)
+        if writes and about.name in _RESHAPING and isinstance(args[0], StandIn):
+            raise UntraceableError(f"it calls {about.name}_ in its message passing")
+        may_be_fact = self._remembers and about.is_pure and not has_values
+        if may_be_fact and (found := self._derived(function, args, kwargs, writes)):
             return found[0]
         if about.handler and (has_values or about.table is operators.STARTERS):
             try:
@@ -196,14 +218,6 @@ class Trace(TorchFunctionMode):
             except (UnfusedError, TypeError, AttributeError):
                 pass
         return self.on_real_tensors(function, args, kwargs)
-
-    def _check_autograd(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-        """Autograd knows nothing of values. Forward-mode AD is off only within an `autograd.Function`."""
-        is_unseen = name in _ON_AUTOGRAD or (self._is_training and not torch._C._is_fwd_grad_enabled())
-        if is_unseen and any(type(each) is Lazy and each.requires_grad for each in leaves_of((args, kwargs))):
-            raise UntraceableError(
-                "it calls on autograd, or has an autograd.Function, in its message passing"
-            )
 
     def _derived(self, function: Any, args: Any, kwargs: dict[str, Any], writes: bool) -> tuple[Any] | None:
         key: list[Any] = [function, torch.get_default_dtype(), *kwargs]
@@ -239,19 +253,32 @@ class Trace(TorchFunctionMode):
         value = about.handler(*[self.scope] * (about.table is operators.STARTERS), *operands, **options)
         if value is operands[0]:
             return first
+        if type(value) is list:
+            return tuple(
+                self._viewing(first, part) if about.table is operators.OTHER_VIEWS else self._handed_out(part)
+                for part in value
+            )
         if writes:
             return self._written(first, value, is_open)
         if about.table is operators.RESHAPES:
             return Lazy.of(self, value, first.cell)
-        if not (self.scope.defers or value.node.is_on_edges or value.node.op == "literal"):
-            return (
-                evaluate(self.scope, value.node).view(value.shape)
-                if not value.is_mask
-                else Lazy.of(self, value)
-            )
-        made = Lazy.of(self, value)
         if about.table is operators.OTHER_VIEWS or (about.name == "getitem" and value.node.op == "pick"):
-            first.cell.is_frozen = made.cell.is_frozen = True
+            return self._viewing(first, value)
+        return self._handed_out(value)
+
+    def _handed_out(self, value: Any) -> Any:
+        if type(value) is not Value:
+            return value
+        made = Lazy.of(self, value)
+        return (
+            made
+            if self.scope.defers or value.node.is_on_edges or value.node.op == "literal"
+            else made.real_tensor()
+        )
+
+    def _viewing(self, whole: Lazy, value: Value) -> Lazy:
+        made = Lazy.of(self, value)
+        whole.cell.is_frozen = made.cell.is_frozen = True
         return made
 
     def _written(self, target: Any, value: Value, is_open: bool) -> Any:
@@ -276,11 +303,25 @@ class Trace(TorchFunctionMode):
                 note_unfused(self.scope, given.cell.node, about.name)
             return _real(given)
 
+        known = [
+            each
+            for each in leaves_of((args, kwargs))
+            if type(each) is Known and each.own is None and each.fact
+        ]
         args, kwargs = mapped(real, (args, kwargs))
-        for each in written:
+        written += args[1:3] if about.name in _WITH_STATISTICS and kwargs.get("training", True) else ()
+        for each in map(_real, written):
             if isinstance(each, Tensor):
-                self._protect_from_edit(storage_of(_real(each)))
-        return function(*args, **kwargs)
+                self._protect_from_edit(storage_of(each))
+                if self._undo:
+                    self._undo.before_edit(each)
+        result = function(*args, **kwargs)
+        for each in known:
+            memory = storage_of(each.real_tensor())
+            if any(type(part) is Tensor and storage_of(part) == memory for part in leaves_of(result)):
+                each.is_lent = True
+                self._lent.add(memory)
+        return result
 
     def _protect_from_edit(self, storage: int) -> None:
         """Values that wait on this memory get a copy of it as it is."""

@@ -2,11 +2,14 @@
 
 import copy
 import math
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.data.data import BaseData
@@ -15,6 +18,7 @@ from workbench.gnn.layers.base import library_class
 from workbench.gnn.layers.engine import Engine
 from workbench.gnn.layers.tracing.facts import leaves_of, mapped
 from workbench.gnn.layers.tracing.trace import Trace, is_edge_index
+from workbench.gnn.layers.tracing.undo import is_dgl_graph
 from workbench.gnn.layers.tracing.values import Report, Scope, UntraceableError
 from workbench.gnn.sharing import scratch_copy
 
@@ -36,8 +40,23 @@ class Verdict(NamedTuple):
     lasts: bool = True  # False if it says something of these inputs only
 
 
-def is_dgl_graph(given: Any) -> bool:
-    return hasattr(type(given), "update_all") and hasattr(given, "_edge_frames")
+@contextmanager
+def _restored(buffers: list[Tensor]) -> Iterator[None]:
+    """The random numbers, and the real layer's buffers, which its copy can reach through a closure."""
+    python_state, numpy_state, values = (
+        random.getstate(),
+        np.random.get_state(),
+        [each.clone() for each in buffers],
+    )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for buffer, value in zip(buffers, values, strict=True):
+            if buffer.layout is torch.strided and not torch.equal(buffer, value):
+                buffer.data.copy_(value)
 
 
 class _Attempt:
@@ -47,6 +66,7 @@ class _Attempt:
         self, layer: Any, call: tuple[Any, Any], style: Style | None, is_forgetful: bool = False
     ) -> None:
         self._layer: Any = scratch_copy(layer, library_class if style is None else type)
+        self._buffers = list(layer.buffers())
         self._call, self._style, self._is_forgetful = call, style, is_forgetful
         self._engine, self.report, self.seconds = Engine(layer._engine.policy), Report(), math.inf
 
@@ -55,7 +75,7 @@ class _Attempt:
         copies: dict[int, Any] = {}
         wanted = [parameter for parameter in self._layer.parameters() if parameter.requires_grad]
         args, kwargs = mapped(partial(_copied, copies=copies, wanted=wanted), self._call)
-        with torch.random.fork_rng(devices=[]):
+        with _restored(self._buffers):
             start = perf_counter()
             outputs = leaves_of(self._forward(args, kwargs))
             seconds = perf_counter() - start
@@ -200,7 +220,7 @@ def judge(
                 graphs = "a graph" if is_lasting else "ever new graphs"
                 return Verdict(None, f"tracing took {slowdown:.2f} times as long on {graphs} of this size")
             return verdict
-    return Verdict(None, "the original raised an error", lasts=False)
+    return Verdict(None, "the original raised an error in the trial", lasts=False)
 
 
 def _checked(
@@ -222,6 +242,6 @@ def _checked(
             else:
                 cause = traced.report.unfused and f"{traced.report.unfused} cannot be fused"
                 return Verdict(
-                    None, cause or "it sums no float32 messages along an edge_index's first dimension"
+                    None, cause or "no float32 messages with a row for each edge were reduced"
                 ), None
     return Verdict(None, reason), None
