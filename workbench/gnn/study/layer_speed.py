@@ -67,12 +67,21 @@ def _time_cell(setup: Setup, cell: Cell, mode: str) -> pd.DataFrame:
     return labelled(times, **cell.labels, mode=mode)
 
 
+def _modes(setup: Setup, cell: Cell) -> tuple[str, ...]:
+    """The rivals take too long to train every layer at the widest widths."""
+    is_narrow = (cell.width_in, cell.width_out) in setup.scale.widths[:2]
+    is_trained = cell.layer in PAPER_LAYERS or (
+        cell.layer in setup.scale.full_layers and (is_narrow or cell.layer == "SGC")
+    )
+    return MODES if is_trained else MODES[:1]
+
+
 def time_layers(setup: Setup) -> pd.DataFrame:
     """A comparison for each layer, graph, widths, mode and method, with a row for each implementation."""
     tables = [
         _time_cell(setup, cell, mode)
         for cell in progress(cells(setup), "Layers")
-        for mode in (MODES if cell.layer in setup.scale.full_layers else MODES[:1])
+        for mode in _modes(setup, cell)
     ]
     return pd.concat(tables, ignore_index=True)
 

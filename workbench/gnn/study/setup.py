@@ -56,7 +56,6 @@ _STAND_INS = {
     "cora": "powerlaw-2708-4",
     "pubmed": "powerlaw-19717-5",
     "github": "powerlaw-37700-16",
-    "tolokers": "powerlaw-11758-100",
 }
 
 
@@ -66,7 +65,7 @@ class Scale:
     further: tuple[str, ...]  # graphs for GCN and GAT alone
     labelled: tuple[str, ...]  # graphs to train on
     widths: tuple[tuple[int, int], ...]
-    full_layers: tuple[str, ...]  # the others are timed against rivals in inference only
+    full_layers: tuple[str, ...]  # the others are timed in inference only
     models: tuple[tuple[int, int], ...]  # hidden width and number of layers
     batch_seeds: tuple[int, ...]
     memory_graph: str
@@ -138,7 +137,7 @@ _SCALES = {
     ),
     "paper": Scale(
         grid=REFERENCE_GRAPHS,
-        further=("tolokers", "mycielski-12", "road-20000"),
+        further=("road-20000",),
         labelled=("cora", "pubmed"),
         widths=REFERENCE_WIDTHS,
         full_layers=LAYERS,
