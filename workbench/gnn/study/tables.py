@@ -63,6 +63,12 @@ def _without_empty_ratios(table: pd.DataFrame) -> pd.DataFrame:
     return table.drop(columns=[name for name in table if "over_" in name and table[name].isna().all()])
 
 
+def compact(times: pd.DataFrame) -> pd.DataFrame:
+    """A long table to four significant digits, which is more than a timing has, and half the file."""
+    numbers = times.select_dtypes("float")
+    return times.assign(**{name: numbers[name].map(lambda value: float(f"{value:.4g}")) for name in numbers})
+
+
 def inputs(setup: Setup) -> pd.DataFrame:
     """A row for each graph: its size, and whether it is real, generated or a stand-in."""
     return pd.DataFrame(
