@@ -29,6 +29,7 @@ from workbench.gnn.study.implementations import installed_dgl
 from workbench.gnn.study.setup import TRACED_LAYERS
 from workbench.gnn.study.traced_layers import case_of
 from workbench.gnn.study.traced_speed import outputs_and_gradients
+from workbench.gnn.tape import Tape
 
 NODES, WIDTH = 40, 24
 
@@ -386,6 +387,19 @@ def test_what_is_slower_or_small_runs_as_before(given, messy_edges, monkeypatch)
             fast(given.x, edges)
         report = gnn.explain(fast)
         assert (report.rewritten[0], "1.30 times as long" in report.reason[0]) == (slowdown < 1, slowdown > 1)
+
+
+def test_the_race_counts_a_call_that_will_be_replayed_at_its_replays_time(given, monkeypatch):
+    replays, replay = [], Tape.replay
+    monkeypatch.setattr(Tape, "replay", lambda *args: replays.append(out := replay(*args)) or out)
+    layer, call = pyg.LGConv(), ((given.x, given.edge_index), {})
+    with torch.no_grad():
+        attempt = trial._Attempt(traced(layer), call, trial.Style(remembers=True, defers=True))
+        attempt()
+        attempt.seconds = math.inf
+        attempt.time_replay()
+    assert attempt.seconds < math.inf
+    assert_near(replays[:1], [layer(*call[0])])
 
 
 def test_small_mini_batches_are_left_to_pyg_until_a_graph_lasts(given):

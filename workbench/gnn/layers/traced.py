@@ -85,7 +85,7 @@ class Traced(Rewritten):
         signature = (signature, *kwargs) if signature and kwargs else signature
         if signature is not None and (out := engine.replayer.replay(self, signature, flat)) is not None:
             return out
-        key, verdict = self._verdict(args, kwargs)
+        key, verdict = self._verdict(args, kwargs, signature is not None)
         if verdict.style is None:
             if (new_graphs := engine.tracing.new_graphs) >= _MINI_BATCHES_FROM:
                 engine.tracing.new_graphs = (new_graphs + 1) % _LOOK_AGAIN_AFTER
@@ -104,7 +104,9 @@ class Traced(Rewritten):
             )
         raise UnhandledError(verdict.reason)
 
-    def _verdict(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Verdict]:
+    def _verdict(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], may_replay: bool
+    ) -> tuple[Hashable, Verdict]:
         """For calls of this kind, from a trial of the first."""
         tracing, given = self._engine.tracing, leaves_of((args, kwargs))
         edges = max(map(_edges_in, given), default=0)
@@ -126,14 +128,9 @@ class Traced(Rewritten):
             self.check_traceable()
         if verdict is None:
             require(all(each.is_cpu for each in self.parameters()), "only layers on the CPU are traced")
-            styles = [Style(False, True), Style(False, False)]
-            verdict = judge(
-                self,
-                args,
-                kwargs,
-                [Style(True, True)] * (is_lasting and self._remembers) + styles,
-                is_lasting,
-            )
+            styles = [Style(True, True)] * (is_lasting and self._remembers)
+            styles += [Style(False, True), Style(False, False)]
+            verdict = judge(self, args, kwargs, styles, is_lasting, may_replay)
             if len(tracing.verdicts) >= _MOST_VERDICTS:
                 tracing.verdicts.clear()
             tracing.undecided = 0 if verdict.lasts else tracing.undecided + 1

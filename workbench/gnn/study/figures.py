@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter, LogLocator, NullLocator
+from matplotlib.ticker import EngFormatter, FormatStrFormatter, LogLocator, NullLocator
 
 from workbench.core.checks import one_of
 from workbench.core.style import BLUE, COLOUR_OF_KIND, GREEN, GREY, ORANGE, PURPLE, SKY, new_figure, styled
@@ -277,6 +277,7 @@ def plot_by_size(cells: pd.DataFrame) -> Figure:
             )
         row[0].set_ylabel("measured speed-up over DGL's layer")
     for axes in panels[-1]:
+        axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_locator=NullLocator())
         axes.set_xlabel("entries of the generated graph; a line for each pair of widths")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5)
     return figure

@@ -29,7 +29,7 @@ def _fastest(rows: pd.DataFrame) -> str:
 def paper_cells(times: pd.DataFrame) -> pd.DataFrame:
     """A row a cell. `speedup` is the learned selector's choice over DGL's layer, and `optimal` the fastest's.
 
-    `order_alone` is over DGL's order on the same operators, which leaves out what DGL's layer does besides.
+    `order_alone` is over the composition with DGL's order of the sparse and the dense product.
     """
 
     def columns(rows: pd.DataFrame) -> dict[str, Any]:

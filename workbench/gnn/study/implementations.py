@@ -1,6 +1,7 @@
 """Each layer as PyG, DGL and we run it, with the same weights. None of them times or grades itself."""
 
 import copy
+import logging
 import os
 import warnings
 from collections.abc import Callable
@@ -196,6 +197,7 @@ def dgl_layer(cell: Cell, layer: Any) -> Bound:
 
 def compiled(model: Bound) -> nn.Module:
     """Widths are compiled in, and one compilation serves graphs of every size."""
+    logging.getLogger("torch._dynamo").setLevel(logging.ERROR)  # it reports each break in RGCN's graph
     for tensor in model.graph:
         for each in tensor.values() if isinstance(tensor, dict) else [tensor]:
             torch._dynamo.maybe_mark_dynamic(each, 0 if each.is_floating_point() else each.dim() - 1)

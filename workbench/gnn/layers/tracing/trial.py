@@ -16,11 +16,13 @@ from torch_geometric.data.data import BaseData
 
 from workbench.gnn.layers.base import library_class
 from workbench.gnn.layers.engine import Engine
+from workbench.gnn.layers.replay import LayerState
 from workbench.gnn.layers.tracing.facts import leaves_of, mapped
 from workbench.gnn.layers.tracing.trace import Trace, is_edge_index
 from workbench.gnn.layers.tracing.undo import is_dgl_graph
 from workbench.gnn.layers.tracing.values import Report, Scope, UntraceableError
 from workbench.gnn.sharing import scratch_copy
+from workbench.gnn.tape import record
 
 OUTPUT_RTOL = 1e-4
 _GRADIENT_RTOL = 2e-2  # in norm: rounding puts a few units on the other side of a ReLU's kink or a maximum
@@ -91,6 +93,22 @@ class _Attempt:
             seconds += perf_counter() - start
         self.seconds = min(self.seconds, seconds)
         return outputs, list(gradients)
+
+    def time_replay(self) -> None:
+        """Repeated inference on a small graph is replayed, and that is the time that counts."""
+        args, kwargs = mapped(partial(_copied, copies={}, wanted=[]), self._call)
+        flat = (*args, *kwargs.values())
+
+        def call(*given: Any) -> Any:
+            return self._forward(given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True)))
+
+        if self._style and self._style.remembers and LayerState(self._layer).is_known:
+            with _restored(self._buffers):
+                _, tape = record(call, flat)
+            for _ in range(_MOST_ROUNDS):
+                start = perf_counter()
+                if tape and tape.replay(flat) is not None:
+                    self.seconds = min(self.seconds, perf_counter() - start)
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
         if self._style is None:
@@ -178,7 +196,7 @@ def _difference(actual: Any, expected: Any) -> str:
     return "" if is_close else "a gradient"
 
 
-def _slowdown(traced: _Attempt, original: _Attempt) -> float:
+def _slowdown(traced: _Attempt, original: _Attempt, may_replay: bool) -> float:
     """The traced layer's best time over the original's. Its first call, which compiled, cannot count."""
     for rounds in range(1, _MOST_ROUNDS + 1):
         traced()
@@ -187,11 +205,18 @@ def _slowdown(traced: _Attempt, original: _Attempt) -> float:
         original()
         if rounds > 1 and rounds * original.seconds > _ENOUGH_S:
             break
+    if may_replay and traced.seconds > original.seconds:
+        traced.time_replay()
     return traced.seconds / original.seconds
 
 
 def judge(
-    layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], styles: list[Style], is_lasting: bool
+    layer: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    styles: list[Style],
+    is_lasting: bool,
+    may_replay: bool,
 ) -> Verdict:
     """The first of the styles that works. `is_lasting` says whether the graph is expected to come again."""
     # Checkpointing counts the tensors that a call saves, and the trial is no part of the call.
@@ -216,7 +241,7 @@ def judge(
             if traced is None or not layer._engine.policy.race:
                 return verdict
             # On a sample the work at the nodes weighs more than it will, which favours the original.
-            if (slowdown := _slowdown(traced, original)) > (_CLEAR_LEAD if call is sample else 1):
+            if (slowdown := _slowdown(traced, original, may_replay)) > (_CLEAR_LEAD if call is sample else 1):
                 graphs = "a graph" if is_lasting else "ever new graphs"
                 return Verdict(None, f"tracing took {slowdown:.2f} times as long on {graphs} of this size")
             return verdict
