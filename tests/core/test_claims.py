@@ -61,7 +61,8 @@ def test_every_published_rule_can_be_met_and_can_be_missed(study):
         rule = claim.rule
         worse = 1 if rule.direction in ("lower", "at most", "below") else -1
         nothing = 1 if claim.unit == "x" else 0  # what no effect at all would give
-        short = rule.value + worse * (rule.tolerance + 0.01) if worse > 0 else nothing
+        claims_no_effect = (rule.direction, rule.value) == ("equal", nothing)
+        short = rule.value + worse * (rule.tolerance + 0.01) if worse > 0 or claims_no_effect else nothing
         reached = rule.value - worse * 0.01 * (rule.direction in ("above", "below"))
         assert (rule.verdict(reached), rule.verdict(short)) == ("met", "missed"), claim
         assert claim.judged(Ours(short)).verdict == ("not comparable" if claim.not_comparable else "missed")
