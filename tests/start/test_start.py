@@ -56,8 +56,9 @@ def test_a_missing_file_is_an_error(name):
 
 
 @pytest.mark.parametrize("kind", ["GCNConv", "GATConv", "SAGEConv", "SGConv", "TAGConv", "GATv2Conv"])
-def test_the_gnn_guide_agrees_with_the_library(kind):
-    layer = getattr(pyg, kind)(4, 4)
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_the_gnn_guide_agrees_with_the_library(kind, is_subclass):
+    layer = (type("Mine", (getattr(pyg, kind),), {}) if is_subclass else getattr(pyg, kind))(4, 4)
     fits = start.advise(layer).set_index("study").fits["gnn"]
     assert fits == gnn.explain(gnn.optimize(layer)).rewritten.any()
 

@@ -24,6 +24,7 @@ class _Guide:
     purpose: str
     call: str = ""
     classes: list[str] = field(default_factory=list)
+    base_classes: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     hub_models: bool = False
     caveat: str = ""
@@ -80,7 +81,7 @@ def advise(model: Any) -> pd.DataFrame:
     rows = []
     for study, guide in guides:
         fits, reason = _fit_of_name(model, guide) if isinstance(model, str | Path) else _fit(model, guide)
-        if not (guide.classes or guide.files or guide.hub_models):
+        if not (guide.classes or guide.base_classes or guide.files or guide.hub_models):
             reason = f"it does not say what it takes; see {study.path.name}"
         elif fits and guide.caveat:
             reason += f"; {guide.caveat}"
@@ -93,6 +94,10 @@ def advise(model: Any) -> pd.DataFrame:
     return table.sort_values("fits", ascending=False, kind="stable", ignore_index=True)
 
 
+def _matches(kind: type, patterns: list[str]) -> bool:
+    return any(fnmatchcase(f"{kind.__module__}.{kind.__name__}", pattern) for pattern in patterns)
+
+
 def _fit(model: Any, guide: _Guide) -> tuple[bool, str]:
     handled: Counter[str] = Counter()
     others: Counter[str] = Counter()
@@ -100,7 +105,7 @@ def _fit(model: Any, guide: _Guide) -> tuple[bool, str]:
     def visit(part: Any) -> None:
         kind = type(part)
         is_module = hasattr(part, "named_modules")
-        if any(fnmatchcase(f"{kind.__module__}.{kind.__name__}", pattern) for pattern in guide.classes):
+        if _matches(kind, guide.classes) or any(_matches(base, guide.base_classes) for base in kind.__mro__):
             handled[kind.__name__] += 1
             return
         # Layers with weights, and graph layers, are where the time goes; containers and activations are not.
