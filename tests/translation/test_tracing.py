@@ -340,7 +340,7 @@ def test_a_preset_grows_to_fit_a_model():
 @pytest.mark.parametrize("training", [False, True])
 def test_the_published_models_have_patterns_for_all_their_bytes(name, training):
     pytest.importorskip("transformers")
-    from workbench.translation.study.networks import published
+    from workbench.models.stand_ins import published
 
     model, inputs = published(name, 1)
     one = trace(model, inputs, training=training)
