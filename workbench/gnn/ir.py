@@ -299,6 +299,10 @@ def leaves_of(expression: Expression) -> list[Leaf]:
     return list(dict.fromkeys(leaf for part in expression.parts for leaf in leaves_of(part)))
 
 
+def names_of(expression: Expression, kind: str) -> list[str]:
+    return [leaf.name for leaf in leaves_of(expression) if leaf.kind == kind]
+
+
 def check_expression(function: str, expression: object) -> None:
     if not isinstance(expression, Expression):
         raise WorkbenchError(f"{function} takes an expression of gnn.ir, not a {type(expression).__name__}.")

@@ -15,7 +15,7 @@ from workbench.gnn.kernels.buffers import new_floats
 from workbench.gnn.pattern import Pattern
 from workbench.gnn.sparse_matrix import SparseMatrix
 from workbench.gnn.torch_primitives import scaled, summed
-from workbench.gnn.torch_state import may_hook_saved_tensors, needs_plain_operators
+from workbench.gnn.torch_state import may_hook_saved_tensors, needs_plain_operators, version_of
 
 
 def _tracked(*tensors: Tensor | None) -> bool:
@@ -35,10 +35,6 @@ def is_plain_pass(grad: Tensor) -> bool:
 def keeps_nonzeros(x: Tensor) -> bool:
     """Not under saved-tensor hooks, which may round what they take for floats and are here indices."""
     return x.numel() <= zero_skipping.MOST_KEPT_FLOATS and not may_hook_saved_tensors()
-
-
-def _version_of(x: Tensor) -> int | None:
-    return None if x.is_inference() else x._version
 
 
 class _Spmm(torch.autograd.Function):
@@ -107,7 +103,7 @@ class _Gemm(torch.autograd.Function):
         nonzeros = None
         if skip_zeros and for_weight and keeps_nonzeros(x):
             # They stand for x, which the caller may then edit; only a plain pass needs x itself.
-            nonzeros, ctx.x, ctx.version = zero_skipping.room_for_nonzeros(x), x, _version_of(x)
+            nonzeros, ctx.x, ctx.version = zero_skipping.room_for_nonzeros(x), x, version_of(x)
         ctx.save_for_backward(
             x if for_weight and nonzeros is None else None, weight if for_x else None, nonzeros
         )
@@ -123,7 +119,7 @@ class _Gemm(torch.autograd.Function):
         grad_x = grad_weight = None
         x = x if nonzeros is None else ctx.x
         if is_plain_pass(grad):
-            if nonzeros is not None and _version_of(x) != ctx.version:
+            if nonzeros is not None and version_of(x) != ctx.version:
                 raise WorkbenchError(
                     "Mostly-zero features were edited in place, and a batched, traced or differentiable "
                     "backward pass needs them. Write h = h + layer(h), not h += layer(h)."

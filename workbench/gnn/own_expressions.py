@@ -16,7 +16,7 @@ from workbench.gnn.cost_model import this_machines_model
 from workbench.gnn.graph_features import GraphFeatures
 from workbench.gnn.layers.engine import Policy
 from workbench.gnn.layers.expression import ExpressionLayer
-from workbench.gnn.selection import Problem, Selector, checked_selector, plans_for
+from workbench.gnn.selection import Selector, checked_selector, plans_for, typical_problem
 
 _USUAL_WIDTH = 64
 _whole = partial(whole_number, least=1)
@@ -62,18 +62,15 @@ def candidates(
     ir.check_expression("candidates", expression)
     found = derived(expression, prune)
     sizes = dict.fromkeys(_width_names(expression), _USUAL_WIDTH) | _checked_widths(expression, widths)
-    nodes, dense = _whole("nodes", nodes), _names(expression, "features") + _names(expression, "weight")
-    problem = Problem(
+    nodes, dense = (
+        _whole("nodes", nodes),
+        ir.names_of(expression, "features") + ir.names_of(expression, "weight"),
+    )
+    problem = typical_problem(
         graph=GraphFeatures(nodes, nodes, whole_number("edges", edges)),
         width_in=sizes.get("in", _USUAL_WIDTH),
         width_out=sizes.get("out", _USUAL_WIDTH),
-        heads=1,
         trained=frozenset(dense if training else ()),
-        density=1.0,
-        stored_sparse=False,
-        on_kernels=True,
-        threads=torch.get_num_threads(),
-        calls_per_graph=100,
         widths=tuple(sizes.items()),
     )
     plans = plans_for.__wrapped__(tuple(found), problem, this_machines_model())
@@ -124,8 +121,8 @@ def layer(
         torch.Size([50, 4])
     """
     ir.check_expression("layer", expression)
-    powers = _checked_options("degree_powers", degree_powers, _names(expression, "diagonal"), _real)
-    if powers and not _names(expression, "sparse"):
+    powers = _checked_options("degree_powers", degree_powers, ir.names_of(expression, "diagonal"), _real)
+    if powers and not ir.names_of(expression, "sparse"):
         raise WorkbenchError("degree_powers needs an adjacency in the expression.")
     module = ExpressionLayer(
         expression, powers, bool(self_loops), Policy(selector=checked_selector(selector))
@@ -140,7 +137,7 @@ def layer(
                 for _ in range(heads if leaf.per_head else 1)
             ]
             _learn(module, leaf.name, torch.cat(list(map(nn.init.xavier_uniform_, blocks)), dim=1))
-    for name, start in _checked_options("scalars", scalars, _names(expression, "scalar"), _real).items():
+    for name, start in _checked_options("scalars", scalars, ir.names_of(expression, "scalar"), _real).items():
         _learn(module, name, torch.tensor(float(start)))
     if bias:
         result = module.candidates()[0].tree
@@ -152,10 +149,6 @@ def _learn(module: ExpressionLayer, name: str, start: torch.Tensor) -> None:
     if hasattr(module.learned, name):
         raise WorkbenchError(f"A parameter cannot be named {name!r}, which torch's modules use.")
     module.learned[name] = nn.Parameter(start)
-
-
-def _names(expression: ir.Expression, kind: str) -> list[str]:
-    return [leaf.name for leaf in ir.leaves_of(expression) if leaf.kind == kind]
 
 
 def _width_names(expression: ir.Expression) -> list[str]:

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from workbench.core.checks import one_of
 from workbench.core.errors import WorkbenchError
@@ -37,6 +39,23 @@ class Problem(NamedTuple):
     keeps_nonzeros: bool = False  # then a GEMM that skips zeros does not read its features again
     widths: tuple[tuple[str, int], ...] = ()  # by name, in an expression of the user's
     dense_kernels: bool = True
+
+
+def typical_problem(graph: GraphFeatures, width_in: int, width_out: int, **others: Any) -> Problem:
+    """One head and dense features, in inference on the kernels and a lasting graph, but for `others`."""
+    usual = Problem(
+        graph,
+        width_in,
+        width_out,
+        heads=1,
+        trained=frozenset(),
+        density=1.0,
+        stored_sparse=False,
+        on_kernels=True,
+        threads=torch.get_num_threads(),
+        calls_per_graph=100,
+    )
+    return usual._replace(**others)
 
 
 @dataclass(frozen=True)

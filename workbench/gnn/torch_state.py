@@ -31,6 +31,11 @@ def needs_plain_operators(tensor: Tensor) -> bool:
     return not torch._C._has_storage(tensor) or tensor._is_zerotensor()
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """It rises with each edit in place. A tensor made in inference mode has none."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def may_hook_saved_tensors() -> bool:
     """As checkpointing and offloading do."""
     hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # older torch cannot tell

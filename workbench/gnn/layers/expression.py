@@ -63,13 +63,10 @@ class ExpressionLayer(Rewritten, nn.Module):
     def __prepare_scriptable__(self) -> nn.Module:
         raise WorkbenchError("A layer made by gnn.layer cannot be scripted.")
 
-    def _names(self, kind: str) -> list[str]:
-        return [leaf.name for leaf in ir.leaves_of(self.expression) if leaf.kind == kind]
-
     @torch.compiler.disable
     def forward(self, *given: Any, **named: Any) -> Tensor:
         candidates, leaves = _derivation(self.expression)
-        features, graphs = self._names("features"), self._names("sparse")
+        features, graphs = ir.names_of(self.expression, "features"), ir.names_of(self.expression, "sparse")
         operands = {**self.learned, **self._by_name(given, [features[0], *graphs[:1]], named), **named}
         from_degrees = {name: None for name in self.degree_powers if name not in operands}
         operands = binding.checked_operands(leaves, operands | from_degrees, {*graphs, *from_degrees})
@@ -83,7 +80,8 @@ class ExpressionLayer(Rewritten, nn.Module):
             shapes[name] = (edges[graphs[0]].structure.pattern.shape[0],) * 2
         heads = _checked_heads(candidates, tuple(shapes.items()))
         dense = {
-            name: operands.pop(name).resolve_neg().contiguous() for name in features + self._names("weight")
+            name: operands.pop(name).resolve_neg().contiguous()
+            for name in features + ir.names_of(self.expression, "weight")
         }
         widths = {
             leaves[name].width: t.shape[1] // (heads if leaves[name].per_head else 1)
@@ -93,7 +91,9 @@ class ExpressionLayer(Rewritten, nn.Module):
         self._check_bias(widths[result.width] * (heads if result.per_head else 1), x)
         call = Call(dense, self.bias, heads, features=tuple(features), widths=tuple(widths.items()))
         # The kernels skip zeros, which would hide a weight's NaN, and no tracer can see into them.
-        is_plain = is_traced() or not all(all_finite(dense[name]) for name in self._names("weight"))
+        is_plain = is_traced() or not all(
+            all_finite(dense[name]) for name in ir.names_of(self.expression, "weight")
+        )
         engine = (
             Engine(Policy(kernels=False, selector=self._engine.policy.selector)) if is_plain else self._engine
         )

@@ -3,7 +3,6 @@
 from functools import cache, partial
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 
 from workbench.core.checks import one_of
@@ -12,7 +11,7 @@ from workbench.core.widgets import slider, under_controls
 from workbench.gnn.compositions import Candidate, derived
 from workbench.gnn.graph_features import GraphFeatures
 from workbench.gnn.ir import leaves_of
-from workbench.gnn.selection import Problem, plans_for
+from workbench.gnn.selection import plans_for, typical_problem
 from workbench.gnn.study.setup import Setup
 from workbench.gnn.study.tables import EXPRESSIONS
 
@@ -38,17 +37,11 @@ def plot_prediction(
         nodes, nodes, nodes * degree, degree * nodes**0.5, degree_variation=2, distance=0.25
     )
     dense = {leaf.name for leaf in leaves_of(EXPRESSIONS[layer]) if leaf.kind in ("features", "weight")}
-    problem = Problem(
+    problem = typical_problem(
         graph=graph,
         width_in=width_in,
         width_out=width_out,
-        heads=1,
         trained=frozenset(dense if training else ()),
-        density=1.0,
-        stored_sparse=False,
-        on_kernels=True,
-        threads=torch.get_num_threads(),
-        calls_per_graph=100,
     )
     plans, figure = plans_for(_candidates(layer), problem, setup.cost_model), new_figure(8, 2.4)
     axes, colours = figure.subplots(), [COLOUR_OF_KIND["simulated"], *[GREY] * (len(plans) - 1)]

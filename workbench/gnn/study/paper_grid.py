@@ -15,7 +15,7 @@ from workbench.core.progress import progress
 from workbench.gnn.cost_model import ANALYTIC, CostModel
 from workbench.gnn.graph_features import graph_features
 from workbench.gnn.pattern import Loops, Pattern, build_pattern
-from workbench.gnn.selection import Plan, Problem, forget_plans, plans_for
+from workbench.gnn.selection import Plan, forget_plans, plans_for, typical_problem
 from workbench.gnn.study import implementations
 from workbench.gnn.study.implementations import Cell
 from workbench.gnn.study.methods import labelled
@@ -78,16 +78,11 @@ def _agree(actual: Tensor, expected: Tensor) -> bool:
 def _plans(cell: Cell, pattern: Pattern, model: CostModel) -> tuple[Plan, ...]:
     """From nothing: the graph's features, and each primitive's predicted time."""
     forget_plans()
-    problem = Problem(
+    problem = typical_problem(
         graph=graph_features(pattern),
         width_in=cell.width_in,
         width_out=cell.width_out,
-        heads=1,
-        trained=frozenset(),
-        density=1.0,
-        stored_sparse=False,
         on_kernels=False,
-        threads=torch.get_num_threads(),
         calls_per_graph=_CALLS_PER_GRAPH,
     )
     return plans_for(papers_candidates(cell.layer), problem, model)

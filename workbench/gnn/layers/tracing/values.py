@@ -12,6 +12,7 @@ from torch import Tensor
 from workbench.gnn.graph_cache import Structure, find_structure, private_copy
 from workbench.gnn.layers.engine import Engine
 from workbench.gnn.pattern import Loops, as_constants, build_pattern
+from workbench.gnn.torch_state import version_of
 
 
 class UnfusedError(Exception):
@@ -25,10 +26,6 @@ class UntraceableError(Exception):
 def fusable(condition: Any) -> None:
     if not condition:
         raise UnfusedError
-
-
-def version_of(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
 
 
 class Node:
