@@ -11,6 +11,15 @@ class Branches(nn.ModuleList):
         return torch.cat([branch(x) for branch in self], dim=1)
 
 
+class ChannelScaling(nn.Module):
+    """What torchvision puts before its trained Inception-V3: each colour is scaled and shifted on its own."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        means, deviations = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, to be made 0.5
+        colours = [x[:, c].unsqueeze(1) * (2 * deviations[c]) + (2 * means[c] - 1) for c in range(3)]
+        return torch.cat(colours, dim=1)
+
+
 def _conv(
     inputs: int, outputs: int, kernel: int | tuple[int, int] = 1, stride: int = 1, pad: bool = True
 ) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The paper's three networks as ONNX files, exported once and kept in the cache."""
+"""The paper's three networks with its inputs, as ONNX files, exported once and kept in the cache."""
 
 import json
 import sys
@@ -18,13 +18,15 @@ from workbench.core.extras import require
 from workbench.core.files import PACKAGE_FOLDER, cache_folder, sha256_of, write_atomically
 from workbench.models.calls import Call
 from workbench.models.hub import ModelUnavailableError, model_folder
-from workbench.models.runtimes import openvino_core
 from workbench.placement.runtime.onnx_model import OnnxModel
+from workbench.placement.study.ir_graph import IrGraph, converted
 
 INCEPTION, RESNET, BERT, MINIATURE = "Inception-V3", "ResNet-50", "BERT-base", "miniature Inception"
 _HUB_IDS = {RESNET: "microsoft/resnet-50", BERT: "google-bert/bert-base-uncased"}
-_IMAGE_SIDES = {INCEPTION: 299, RESNET: 224, MINIATURE: 64}
-_TOKENS = 128
+# The authors' code feeds Inception-V3 both sizes. Only at 224 can their CPU have taken the published time.
+INCEPTION_299 = "Inception-V3 at 299 pixels"
+_IMAGE_SIDES = {INCEPTION: 224, INCEPTION_299: 299, RESNET: 224, MINIATURE: 64}
+_SENTENCE = (101, 7592, 1010, 2026, 3899, 2003, 10140, 102)  # the tokens of "Hello, my dog is cute"
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,7 @@ class Network:
     name: str
     weights: str  # real or generated
     path: Path
-    ir_nodes: int  # as the paper counts them: in OpenVINO's form, with half-precision weights and their casts
-    ir_edges: int
+    graph: IrGraph
 
     @property
     def inputs(self) -> tuple[np.ndarray, ...]:
@@ -47,7 +48,7 @@ class Network:
 def _inputs(name: str) -> tuple[np.ndarray, ...]:
     rng = np.random.default_rng(0)
     if name == BERT:
-        return rng.integers(1000, 30000, (1, _TOKENS)), np.ones((1, _TOKENS), np.int64)
+        return np.array([_SENTENCE]), np.ones((1, len(_SENTENCE)), np.int64)
     return (rng.standard_normal((1, 3, _IMAGE_SIDES[name], _IMAGE_SIDES[name]), np.float32),)
 
 
@@ -67,6 +68,7 @@ def _path(name: str, weights: str) -> Path:
     packages = ["torch", "openvino", *["transformers"] * (name in _HUB_IDS)]
     sources = [
         Path(__file__),
+        Path(__file__).with_name("ir_graph.py"),
         *(PACKAGE_FOLDER / "models" / file for file in ("inception.py", "stand_ins.py")),
     ]
     try:
@@ -82,7 +84,7 @@ def _cached(name: str, weights: str) -> Network | None:
     with suppress(OSError, ValueError, KeyError):
         facts = json.loads(path.with_suffix(".json").read_bytes())
         if sha256_of(path) == facts["sha256"]:
-            return Network(name, weights, path, facts["nodes"], facts["edges"])
+            return Network(name, weights, path, IrGraph.of_rows(facts["graph"]))
     return None
 
 
@@ -96,7 +98,8 @@ def _export(name: str, weights: str, folder: Path | None) -> Network:
         torch.default_generator.manual_seed(0)
         draft = Path(scratch) / "model.onnx"
         export(_module(name, folder), Call(_inputs(name), {}), draft)
-        facts: dict[str, Any] = {"sha256": sha256_of(draft), **_openvino_size(draft)}
+        graph = converted(draft)
+        facts = {"sha256": sha256_of(draft), "graph": graph.nodes}
         for stale in path.parent.glob(f"{name}-{weights}-*"):
             stale.unlink(missing_ok=True)
         try:
@@ -104,7 +107,7 @@ def _export(name: str, weights: str, folder: Path | None) -> Network:
         except WorkbenchError as error:
             raise WorkbenchError(f"{error} Point WORKBENCH_CACHE at a folder with 1 GB of room.") from None
     write_atomically(path.with_suffix(".json"), json.dumps(facts))
-    return Network(name, weights, path, facts["nodes"], facts["edges"])
+    return Network(name, weights, path, graph)
 
 
 def _module(name: str, folder: Path | None) -> Any:
@@ -116,20 +119,13 @@ def _module(name: str, folder: Path | None) -> Any:
         module = stand_ins.architecture("BERT", folder, attn_implementation="eager", use_cache=False)
     elif name == RESNET:
         module = stand_ins.architecture(RESNET, folder)
+    elif name in (INCEPTION, INCEPTION_299):
+        module = torch.nn.Sequential(inception.ChannelScaling(), inception.inception_v3())
     else:
-        module = inception.inception_v3() if name == INCEPTION else inception.miniature()
+        module = inception.miniature()
     if folder:
         return module
     with torch.no_grad():  # equal or zero vectors would be merged or dropped, unlike trained ones
         for vector in (parameter for parameter in module.parameters() if parameter.ndim == 1):
             vector += 0.02 * torch.randn_like(vector)
     return module
-
-
-def _openvino_size(path: Path) -> dict[str, int]:
-    openvino = require("openvino", "placement")
-    openvino.save_model(
-        openvino.convert_model(str(path)), str(path.with_suffix(".xml")), compress_to_fp16=True
-    )
-    nodes = openvino_core().read_model(str(path.with_suffix(".xml"))).get_ops()
-    return {"nodes": len(nodes), "edges": sum(node.get_input_size() for node in nodes)}
