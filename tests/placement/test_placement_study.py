@@ -13,7 +13,8 @@ import torch
 from workbench import WorkbenchError, placement
 from workbench.models import inception
 from workbench.placement import study
-from workbench.placement.study import figures, tables
+from workbench.placement.study import figures, split, tables
+from workbench.placement.study.ir_graph import IrGraph
 from workbench.placement.study.setup import _SCALES, Setup
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "placement.md").read_text(encoding="utf-8")
@@ -37,6 +38,7 @@ def _one_device(problem, seed, time_limit_s):
     assert 0 < time_limit_s <= 0.5
     return dict.fromkeys(problem.operators, problem.devices[0])
 """
+GRAPH = IrGraph.of_rows([["x", "Parameter", [1], []], ["y", "Relu", [1], [0]]])
 NAMES = ["hill_climbing", "raises", "cheats", "_one_device"]
 
 
@@ -53,7 +55,7 @@ def run(smoke_run, tmp_path_factory):
 
 def test_rivals_enter_every_table_of_methods(run):
     assert len(run.manifest["parameters"]["rivals"]) == len(NAMES)
-    for name in ("headline", "runs", "latency", "search_times", "wide", "pipelines"):
+    for name in ("headline", "runs", "latency", "search_times", "generalisation", "wide", "pipelines"):
         table = run.tables[name]
         statuses = table.groupby("method").status.first()
         assert statuses.pop("raises").startswith("failed: RuntimeError: no licence"), name
@@ -120,21 +122,23 @@ def test_the_points_of_a_sweep_share_no_seed(monkeypatch):
         seeds.append(seed)
         return plan
 
-    for module in ("setup", "phones", "paper", "scaling"):
+    for module in ("setup", "phones", "paper", "scaling", "unseen"):
         monkeypatch.setattr(f"workbench.placement.study.{module}.solve", solve)
-    monkeypatch.setattr(
-        "workbench.placement.study.phones.train", lambda *_, seed, steps: seeds.append(seed) or Mock()
-    )
+    for module in ("phones", "unseen"):
+        monkeypatch.setattr(
+            f"workbench.placement.study.{module}.train", lambda *_, seed, steps: seeds.append(seed) or Mock()
+        )
     used = []
     for seed in (0, 1):
         setup = study.prepare("smoke", seed, [lambda problem, seed: {}])
-        setup = replace(setup, scale=replace(setup.scale, seeds=3))
-        vars(setup)["described"] = {"network": placement.generate(4)}
+        setup = replace(setup, scale=replace(setup.scale, seeds=3, machines=2))
+        vars(setup)["networks"] = {"network": Mock(graph=GRAPH)}
         seeds.clear()
         for experiment in (
             study.race,
             study.recipe_ablation,
             study.unseen_phones,
+            study.unseen_networks,
             study.latency_by_method,
             study.feature_ablation,
             study.wide_networks,
@@ -156,9 +160,10 @@ def test_the_studys_functions_refuse_a_wrong_first_argument(wrong):
     functions = [
         getattr(study, name)
         for name in study.__all__
-        if name not in ("figures", "tables", "own_problem", "prepare")
+        if name not in ("figures", "tables", "fitted_rates", "own_problem", "prepare")
     ]
     functions += [tables.gaps, tables.optima, tables.latency, tables.search_times]
+    functions += [tables.reach, tables.unseen_summary]
     functions += [getattr(figures, name) for name in vars(figures) if name.startswith(("plot_", "draw_"))]
     for function in functions:
         needed = [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
@@ -184,11 +189,39 @@ def test_the_papers_tables_are_marked_simulated(run):
     assert set(run.tables["published"].kind) == {"published"}
 
 
+def test_no_policy_beats_the_best_plan_known(run):
+    unseen = run.tables["generalisation"].query("method not in @NAMES").set_index("method")
+    assert unseen.gap_pct.min() > -1e-9 and (unseen.bound_ms <= unseen.best_known_ms).all()
+    assert {"beam", "beam, no network", "HSDAG, trained", "heft", "annealing, equal time"} < set(unseen.index)
+    assert set(split.TRAINING).isdisjoint(split.TEST)
+    for part in (1, 2):  # networks, and phones
+        assert {n.split("/")[part] for n in split.TRAINING}.isdisjoint(n.split("/")[part] for n in split.TEST)
+
+
+def test_a_claim_is_judged_on_the_range_over_the_machines(run):
+    setup = Setup(next(scale for scale in _SCALES if scale.name == "paper"), 0, "real", {})
+
+    def verdict(low, middle, high):
+        gains = {
+            "low_pct": low,
+            "gain_over_best_single_pct": middle,
+            "high_pct": high,
+            "gain_over_cpu_pct": 18,
+        }
+        latency = pd.DataFrame({"network": "Inception-V3", "method": ["hsdag-paper", "exact"], **gains})
+        card = study.scorecard(setup, {**run.tables, "latency": latency}).set_index("claim").verdict
+        assert card["HSDAG's gain over the CPU, Inception-V3"] == "not comparable"
+        return card["HSDAG's gain over the best single device, Inception-V3"]
+
+    assert [verdict(9, 12, 15), verdict(2, 12, 15), verdict(0, 2, 8)] == ["met", "inconclusive", "missed"]
+
+
 def test_plans_really_ran(run):
     deployed = run.tables["deployed"].set_index("plan")
     assert deployed.segments["2 parts"] == 2 < deployed.segments["8 parts"] and set(deployed.kind) == {
         "measured"
     }
+    assert deployed.predicted_ms["8 parts"] > deployed.predicted_ms["auto"]
     assert run.tables["agreement"].error.max() < 1e-4
     assert {"plan", "torch"} < set(run.tables["own_model"].name)
     assert "plan.json" in run.manifest["files"]  # so it went through the writer, which refuses a finished run
@@ -232,7 +265,8 @@ def test_inception_has_the_published_size():
 
 
 @pytest.mark.filterwarnings("ignore:The plan is slower")
-def test_the_manuals_examples(capsys):
+def test_the_manuals_examples(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)), {})
     assert re.search(r"Deployed\(use .*gpu \(simulated\)", capsys.readouterr().out, re.DOTALL)
     (example,) = re.findall(r"```json\n(.*?)```", MANUAL, re.DOTALL)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -87,9 +87,17 @@ def exporting() -> Iterator[list[warnings.WarningMessage]]:
         logger.setLevel(level)
 
 
-def export(module: nn.Module, call: Call, path: Path) -> Callable[[list[Tensor]], Any]:
-    """Write the module, which must be ours to change. The result packs outputs as the module does."""
-    require("onnx", "onnx")
+class Traceable(NamedTuple):
+    """A call of a module as a function from tensors to tensors."""
+
+    flat: _Flat
+    copies: Callable[[], tuple[Tensor, ...]]  # of the inputs, since the module may write to them
+    pack: Callable[[list[Tensor]], Any]  # from the outputs to what the module returns
+    lines: set[Line]  # at which a value that depends on the inputs passed into Python
+
+
+def traceable(module: nn.Module, call: Call) -> Traceable:
+    """It runs the module once, so that must be ours to change."""
     leaves, structure = flattened(call)
 
     def copies() -> tuple[Tensor, ...]:
@@ -99,31 +107,38 @@ def export(module: nn.Module, call: Call, path: Path) -> Callable[[list[Tensor]]
         given = iter(tensors)
         return pytree.tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], structure)
 
-    with exporting() as caught:
-        args, kwargs = rebuild(tensors := copies())
-        with _blamed(f"{type(module).__name__} does not run on these inputs"), _ValueWatch(tensors) as watch:
-            results, packing = pytree.tree_flatten(module.eval()(*args, **kwargs))
-        for result in results:
-            if not isinstance(result, Tensor | None):
-                raise WorkbenchError(
-                    f"The module returns a {type(result).__name__}, and only tensors can be deployed. "
-                    "For a Hugging Face model, pass use_cache=False."
-                )
-        with _blamed(f"{type(module).__name__} cannot be exported"):
-            write_onnx(_Flat(module, rebuild).eval(), copies, path)
-        # The tracer warns of shapes too, which are safe here; and libraries skip some tests while it runs.
-        for file, line in sorted(watch.lines & {(each.filename, each.lineno) for each in caught})[:1]:
-            with _blamed(
-                f"{file}, line {line}, turns a value from the inputs into a Python one, which tracing would "
-                "freeze. Use tensor operations there, or export to ONNX yourself. torch.jit.script failed too"
-            ):
-                write_onnx(_Flat(torch.jit.script(module), rebuild).eval(), copies, path)
+    args, kwargs = rebuild(tensors := copies())
+    with _blamed(f"{type(module).__name__} does not run on these inputs"), _ValueWatch(tensors) as watch:
+        results, packing = pytree.tree_flatten(module.eval()(*args, **kwargs))
+    for result in results:
+        if not isinstance(result, Tensor | None):
+            raise WorkbenchError(
+                f"The module returns a {type(result).__name__}, and only tensors can be deployed. "
+                "For a Hugging Face model, pass use_cache=False."
+            )
     is_tensor = [result is not None for result in results]
 
     def pack(outputs: list[Tensor]) -> Any:
         made = iter(outputs)
         return pytree.tree_unflatten([next(made) if wanted else None for wanted in is_tensor], packing)
 
+    return Traceable(_Flat(module, rebuild).eval(), copies, pack, watch.lines)
+
+
+def export(module: nn.Module, call: Call, path: Path) -> Callable[[list[Tensor]], Any]:
+    """Write the module, which must be ours to change. The result packs outputs as the module does."""
+    require("onnx", "onnx")
+    with exporting() as caught:
+        flat, copies, pack, lines = traceable(module, call)
+        with _blamed(f"{type(module).__name__} cannot be exported"):
+            write_onnx(flat, copies, path)
+        # The tracer warns of shapes too, which are safe here; and libraries skip some tests while it runs.
+        for file, line in sorted(lines & {(each.filename, each.lineno) for each in caught})[:1]:
+            with _blamed(
+                f"{file}, line {line}, turns a value from the inputs into a Python one, which tracing would "
+                "freeze. Use tensor operations there, or export to ONNX yourself. torch.jit.script failed too"
+            ):
+                write_onnx(_Flat(torch.jit.script(module), flat.rebuild).eval(), copies, path)
     return pack
 
 

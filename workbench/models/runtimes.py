@@ -1,6 +1,6 @@
 """The one way to open a model in ONNX Runtime, and in OpenVINO."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ def onnxruntime_session(
     graph: str | Path,
     threads: int,
     *,
-    provider: str = "CPU",
+    provider: str | Sequence[str] = "CPU",
     optimise: bool = True,
     config: Mapping[str, str] | None = None,
     **attributes: Any,
@@ -31,7 +31,10 @@ def onnxruntime_session(
     # Threads that went on spinning after a call would take the cores from whatever runs next.
     for name, value in {"session.force_spinning_stop": "1", **(config or {})}.items():
         options.add_session_config_entry(name, value)
-    return ort.InferenceSession(str(graph), options, [f"{provider}ExecutionProvider"], enable_fallback=False)
+    providers = [
+        f"{name}ExecutionProvider" for name in ([provider] if isinstance(provider, str) else provider)
+    ]
+    return ort.InferenceSession(str(graph), options, providers, enable_fallback=False)
 
 
 @cache

@@ -1,6 +1,7 @@
 """Generated problems, for tests of scale and for machines without the data."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -69,4 +70,16 @@ def generate(operators: int = 100, devices: int = 2, seed: int = 0, *, skips: bo
             for v, n in enumerate(names)
         ],
         [Tensor(name, readers[v], transfer_ms[v], transfer_ms[v]) for v, name in enumerate(names)],
+    )
+
+
+def variant_of(problem: Problem, rng: np.random.Generator) -> Problem:
+    """The problem on an imagined machine, whose devices, kinds of operator and links differ in speed."""
+    kind = np.unique(problem.types, return_inverse=True)[1]
+    devices = len(problem.devices)
+    slowness = rng.lognormal(0, 0.6, devices) * rng.lognormal(0, 0.2, (kind.max() + 1, devices))[kind]
+    link = rng.lognormal(0, 0.5)
+    cost_ms = problem.cost_ms * slowness * rng.lognormal(0, 0.1, problem.cost_ms.shape)
+    return replace(
+        problem, cost_ms=cost_ms, send_ms=problem.send_ms * link, receive_ms=problem.receive_ms * link
     )

@@ -4,6 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from workbench.placement.devices import Device
 from workbench.placement.plan import Plan
 from workbench.placement.problem import Problem
 from workbench.placement.runtime import profiling
-from workbench.placement.runtime.backends import backend_named
+from workbench.placement.runtime.cuts import calibrated
 from workbench.placement.runtime.deployment import Deployed
+from workbench.placement.runtime.finding import are_torchs, backend_named, working_backends
 from workbench.placement.runtime.onnx_model import OnnxModel
 from workbench.placement.runtime.sources import OnnxSource, Source, calls_of
 
@@ -30,6 +32,7 @@ def profile(
     threads: int | None = None,
     repeats: int = 9,
     rtol: float | None = 1e-3,
+    probes: int = 6,
 ) -> Problem:
     """Measure each operator and each transfer of an ONNX model or a torch module.
 
@@ -37,15 +40,18 @@ def profile(
         model: a torch module, an ONNX file's path or an `onnx.ModelProto`. It is not changed.
         inputs: an array or tensor, a tuple of them, or a dict by name. Of a list of such tuples or dicts the
             first is profiled, and `deploy` times them all.
-        devices: back ends such as "onnxruntime:CUDA" or "openvino:CPU", and described `Device`s, whose costs
-            are simulated. By default all back ends present.
+        devices: back ends such as "onnxruntime:CUDA" or "openvino:CPU", or else torch's own, "torch:cpu" and
+            "torch:cuda"; and described `Device`s, whose costs are simulated. By default all of ONNX Runtime's
+            and OpenVINO's, or torch's if ONNX Runtime is not installed.
         threads: for each CPU back end; by default one a core.
         repeats: timed runs on each back end.
         rtol: a back end whose outputs differ from ONNX Runtime's by more gets no operator. None allows all.
+        probes: how many splits of the model to compile and time, to learn what a cut costs. With 0 a cut
+            costs only its transfers, which is quicker to measure and too hopeful.
 
     Returns:
-        A `Problem` on the model's ONNX operators. Its objective is sequential where back ends share a
-        processor, and else the makespan.
+        A `Problem` on the model's ONNX operators or, for torch's back ends, on those of `torch.export`. Its
+        objective is sequential where back ends share a processor, and else the makespan.
 
     Example:
         >>> import torch
@@ -58,7 +64,7 @@ def profile(
     """
     threads = None if threads is None else whole_number("threads", threads, 1)
     if devices is None:
-        chosen: list[Any] = profiling.working_backends(threads)
+        chosen: list[Any] = working_backends(threads, _lacks_onnx(model))
     else:
         listed = [devices] if isinstance(devices, str | Device) else devices
         of_type("devices", listed, Iterable, "a list of back ends' names and Devices")
@@ -70,7 +76,12 @@ def profile(
         whole_number("repeats", repeats, 1),
         None if rtol is None else number("rtol", rtol, finite=False),
     )
-    return profiling.profile(_source_of(model), calls_of(inputs), chosen, repeats, rtol)
+    real, probes = (
+        [each for each in chosen if not isinstance(each, Device)],
+        whole_number("probes", probes, 0),
+    )
+    source = source_of(model, are_torchs(real) if real else _lacks_onnx(model))
+    return calibrated(profiling.profile(source, calls_of(inputs), chosen, repeats, rtol), probes, repeats)
 
 
 def deploy(
@@ -132,15 +143,31 @@ def deploy(
                 f"The plan uses the device {device!r}, which is not here. {error} "
                 f"To run its operators on one of those, pass backends={{{device!r}: ...}}."
             ) from None
-    singles = profiling.working_backends(threads)
+    in_torch = are_torchs([*backend_of.values(), *measured])
+    singles = working_backends(threads, in_torch)
     rtol = None if rtol is None else number("rtol", rtol, finite=False)
-    deployed = Deployed(_source_of(model), plan, backend_of, singles, rtol, rounds)
+    deployed = Deployed(source_of(model, in_torch), plan, backend_of, singles, rtol, rounds)
     if inputs is not None or profiled:
         deployed.measure(profiled.calls if inputs is None and profiled else calls_of(inputs))
     return deployed
 
 
-def _source_of(model: Any) -> Source:
+def _is_module(model: Any) -> bool:
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+
+
+def _lacks_onnx(model: Any) -> bool:
+    """Whether only torch's back ends can run it here."""
+    return _is_module(model) and not (find_spec("onnx") and find_spec("onnxruntime"))
+
+
+def source_of(model: Any, in_torch: bool = False) -> Source:
+    if _is_module(model):
+        from workbench.placement.runtime.torch_source import ExportedSource, TorchSource
+
+        return (ExportedSource if in_torch else TorchSource)(model)
+    if in_torch:
+        raise WorkbenchError(f"torch's back ends take a torch module, not a {type(model).__name__}.")
     if isinstance(model, OnnxModel):
         return OnnxSource(model)
     if isinstance(model, str | os.PathLike):
@@ -148,10 +175,6 @@ def _source_of(model: Any) -> Source:
         source = OnnxSource(OnnxModel(path, path.stem))
         provenance.note_file(path)
         return source
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from workbench.placement.runtime.torch_source import TorchSource
-
-        return TorchSource(model)
     if isinstance(model, require("onnx", "placement").ModelProto):
         return OnnxSource(OnnxModel(model))
     raise WorkbenchError(

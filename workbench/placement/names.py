@@ -1,6 +1,7 @@
 """Between the names that users give operators and devices, and the numbers that the simulator reads."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,18 +25,59 @@ def check_names(operators: Sequence[str], given: Collection[str], what: str) -> 
         raise WorkbenchError(f"{what} names an operator twice.")
 
 
-def as_arrays(
-    problem: Problem, device_of: Mapping[str, str], order: Sequence[str] | None
-) -> tuple[np.ndarray, np.ndarray | None]:
-    if not isinstance(device_of, Mapping):
-        raise WorkbenchError(f"A placement maps operators to devices; this is a {type(device_of).__name__}.")
-    check_names(problem.operators, device_of, "The placement")
-    device = np.array([problem.device_index(device_of[name]) for name in problem.operators])
+def as_arrays(problem: Problem, device_of: Any, order: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """One placement, by name or by number."""
+    devices, orders, is_batch = as_batch(problem, device_of, order)
+    if is_batch:
+        raise WorkbenchError(f"One placement is wanted here, and this is a batch of {len(devices)}.")
+    return devices[0], None if orders is None else orders[0]
+
+
+def as_batch(problem: Problem, placements: Any, order: Any) -> tuple[np.ndarray, np.ndarray | None, bool]:
+    """Rows of devices and of orders, and whether a batch was given. One order may serve a whole batch."""
+    count = len(problem.operators)
+    if isinstance(placements, Mapping):
+        devices = _numbers_of(problem, placements)
+    elif isinstance(placements, list | tuple) and any(isinstance(each, Mapping) for each in placements):
+        devices = np.stack([as_arrays(problem, each, None)[0] for each in placements])
+    else:
+        devices = _table_of("device", placements, count, len(problem.devices))
+    rows = np.atleast_2d(devices)
     if order is None:
-        return device, None
-    check_names(problem.operators, order, "The order")
-    index = {name: v for v, name in enumerate(problem.operators)}
-    return device, np.array([index[name] for name in order])
+        return rows, None, devices.ndim == 2
+    if isinstance(order, Collection) and any(isinstance(name, str) for name in order):
+        check_names(problem.operators, order, "The order")
+        index = {name: v for v, name in enumerate(problem.operators)}
+        order = [index[name] for name in order]
+    orders = _table_of("operator", order, count, count)
+    if (np.sort(orders) != np.arange(count)).any():
+        raise WorkbenchError("An order must hold each operator once.")
+    if orders.ndim == 2 and len(orders) != len(rows):
+        raise WorkbenchError(f"There are {len(orders)} orders for {len(rows)} placements.")
+    return rows, np.broadcast_to(orders, rows.shape).copy(), devices.ndim == 2
+
+
+def _numbers_of(problem: Problem, device_of: Mapping[str, str]) -> np.ndarray:
+    check_names(problem.operators, device_of, "The placement")
+    return np.array([problem.device_index(device_of[name]) for name in problem.operators])
+
+
+def _table_of(what: str, values: Any, operators: int, limit: int) -> np.ndarray:
+    """Whole numbers below `limit`, in one row or several."""
+    wanted = "A placement maps operators to devices" if what == "device" else "An order lists operators"
+    wanted += f", by name or as an array of {operators} numbers"
+    try:
+        table = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    except (TypeError, ValueError):
+        raise WorkbenchError(f"{wanted}; this {type(values).__name__} is no such array.") from None
+    if table.ndim not in (1, 2):
+        shape = f" of shape {table.shape}" if table.ndim else ""
+        raise WorkbenchError(f"{wanted}; this is a {type(values).__name__}{shape}.")
+    if table.dtype.kind not in "iub" or table.shape[-1] != operators:
+        raise WorkbenchError(f"{wanted}; this holds {table.dtype} in shape {table.shape}.")
+    for wrong in table[(table < 0) | (table >= limit)][:1]:
+        raise WorkbenchError(f"There is no {what} number {wrong}; they run from 0 to {limit - 1}.")
+    return np.ascontiguousarray(table, dtype=np.int64)
 
 
 def by_name(problem: Problem, device: np.ndarray) -> dict[str, str]:

@@ -92,6 +92,8 @@ class Problem:
         kernels: from `profile`, a row for each kernel that ran: `device`, `kernel`, `time_ms`, and the
             `operators` that were fused into it. It is not saved.
         source: from `profile`, the model and its inputs, for `deploy`. It is not saved.
+        noise: the share of a plan's time by which the costs may mislead, which `profile` measures. `auto`
+            leaves the best single device only for a larger gain.
 
     Example:
         >>> from workbench import placement
@@ -120,6 +122,7 @@ class Problem:
     receive_ms: np.ndarray
     kernels: pd.DataFrame | None = None
     source: Any = field(default=None)
+    noise: float = 0.0
 
     def __repr__(self) -> str:
         devices = ", ".join(f"{name} ({kind})" for name, kind in zip(self.devices, self.kinds, strict=True))
@@ -227,7 +230,7 @@ def _as_json(problem: Problem) -> str:
         ],
     }
     head = {"format": FORMAT, "version": VERSION, "name": problem.name, "objective": problem.objective}
-    parts = [json.dumps(head)[1:-1]]
+    parts = [json.dumps(head | ({"noise": problem.noise} if problem.noise else {}))[1:-1]]
     parts += [f'"{key}": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n ]" for key, rows in lists.items()]
     return "{" + ",\n ".join(parts) + "}\n"
 

@@ -37,6 +37,34 @@ def cost_ms(problem: Problem, objective: str, device: np.ndarray, order: np.ndar
     return float(loads.sum() if objective == "sequential" else loads.max())
 
 
+def batch_cost_ms(
+    problem: Problem, objective: str, devices: np.ndarray, orders: np.ndarray | None = None
+) -> np.ndarray:
+    """For each row of `devices`, and of `orders`; infinite where `fault` would find one."""
+    leader = np.unique(problem.group, return_index=True)[1][problem.group]
+    runs = np.isfinite(problem.cost_ms[np.arange(devices.shape[1]), devices]).all(axis=1)
+    runs &= (devices == devices[:, leader]).all(axis=1)
+    for d in (
+        range(len(problem.devices)) if problem.operator_bytes.sum() > problem.arrays.memory.min() else ()
+    ):
+        runs &= (devices == d) @ problem.operator_bytes <= problem.arrays.memory[d]
+    if orders is not None:
+        place = np.argsort(orders, axis=1)
+        runs &= (place[:, problem.edges[:, 0]] < place[:, problem.edges[:, 1]]).all(axis=1)
+    costs_ms, devices = np.full(len(devices), np.inf), devices[runs]
+    if objective != "makespan":
+        costs_ms[runs] = (np.sum if objective == "sequential" else np.max)(
+            loads_ms(problem, devices)[0], axis=1
+        )
+    elif orders is None:
+        costs_ms[runs] = decoded_finish_ms(problem, devices).max(axis=1)
+    else:
+        costs_ms[runs] = [
+            cost_ms(problem, objective, *row) for row in zip(devices, orders[runs], strict=True)
+        ]
+    return costs_ms
+
+
 def insert_in_order(problem: Problem, devices: np.ndarray, orders: np.ndarray) -> np.ndarray | None:
     """Finish times under list scheduling. It fills in the devices that are -1, or else returns None."""
     finish, slots = np.empty(devices.shape), np.empty((len(problem.devices), devices.shape[1], 2))

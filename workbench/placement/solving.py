@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -17,7 +17,7 @@ from workbench.core.rivals import WrongAnswerError, name_of
 from workbench.placement import simulation
 from workbench.placement.exact import bounds
 from workbench.placement.exact.packing import packed
-from workbench.placement.names import as_arrays, by_name
+from workbench.placement.names import as_arrays, as_batch, by_name
 from workbench.placement.plan import Plan
 from workbench.placement.problem import OBJECTIVES, Problem
 from workbench.placement.search import user_method
@@ -31,13 +31,14 @@ METHODS = {
     "single": "search.simple:single",
     "heft": "search.heft:heft",
     "annealing": "search.annealing:annealing",
+    "beam": "beam.searching:beam",
     "random": "search.simple:random_search",
     "hsdag": "learning.improved:hsdag",
     "hsdag-paper": "learning.paper:hsdag_paper",
     "rnn": "learning.rnn:rnn",
     "placeto": "learning.placeto:placeto",
 }
-SAMPLING = ("random", "hsdag", "hsdag-paper", "rnn", "placeto")
+SAMPLING = ("beam", "random", "hsdag", "hsdag-paper", "rnn", "placeto")
 _PROOF_TOLERANCE = 2e-6  # of the cost: what the solvers' own tolerances and rounding can add up to
 
 Reward = str | Callable[[dict[str, str]], float]
@@ -62,16 +63,17 @@ def solve(
 
     Args:
         problem: from `load`, `profile` or `generate`.
-        method: auto, exact, single, heft, annealing, random, hsdag, hsdag-paper, rnn or placeto; or your own
-            function `place(problem, seed)`, which returns a `Plan` or a dict from operator name to device
-            name. If it has a parameter named `objective`, `contiguous`, `samples` or `time_limit_s`, it is
-            given that too. One named `score` is given a function from such a dict to its cost in ms, which
+        method: auto, exact, single, heft, annealing, beam, random, hsdag, hsdag-paper, rnn or placeto; or
+            your own function `place(problem, seed)`, which returns one placement as `evaluate` takes it. If
+            it has a parameter named `objective`, `contiguous`, `samples` or `time_limit_s`, it is given that
+            too. One named `score` is given a function from a placement or a batch to the cost in ms, which
             counts samples and, once the budget is spent, ends the search with the best of them.
         objective: sequential, makespan or throughput; by default the problem's own.
         seed: equal seeds give equal plans, unless a time limit cuts the search short.
         time_limit_s: stop by then with the best plan so far. For `exact`, and for your function if it takes
             one, it defaults to 60.
-        samples: how many placements random search, a learned method or your function may score.
+        samples: how many placements random search, a learned method or your function may score. For `beam`
+            it is the width.
         reward: what those learn from: "simulator", "execution" (of a profiled model), or your own function
             from `device_of` to milliseconds.
         contiguous: for throughput, whether each device holds one stage that data passes once.
@@ -131,24 +133,22 @@ def _looked_up(method: str | Place) -> tuple[Callable[..., Found], list[str] | N
     return function, list(inspect.signature(function).parameters)[1:], method in SAMPLING
 
 
-def evaluate(
-    problem: Problem,
-    device_of: Plan | Mapping[str, str],
-    objective: str | None = None,
-    order: Sequence[str] | None = None,
-) -> Plan:
-    """Check and score your own placement, or a plan on another problem.
+def evaluate(problem: Problem, device_of: Any, objective: str | None = None, order: Any = None) -> Any:
+    """Check and score your own placement, a batch of them, or a plan on another problem.
 
     Args:
         problem: from `load`, `profile` or `generate`.
-        device_of: a device's name for each operator's name; or a `Plan`, with its objective and order.
+        device_of: a device's name for each operator's name; an array or tensor of N devices' numbers, in the
+            order of `problem.operators`; or a `Plan`, with its objective and order. A batch is a [B, N] array
+            or a list of any of those.
         objective: sequential, makespan or throughput; by default the problem's own. A throughput plan is not
             held to contiguous stages here.
-        order: the operators' names, each after those that it reads. Without one, a makespan plan runs the
-            longest remaining path first.
+        order: the operators' names or numbers, each after those that it reads; for a batch, also [B, N].
+            Without one, a makespan plan runs the longest remaining path first.
 
     Returns:
-        The `Plan`, with its simulated cost. A placement that cannot run raises `WorkbenchError`.
+        For one placement the `Plan`, with its simulated cost; one that cannot run raises `WorkbenchError`.
+        For a batch an array of B costs in ms, which are infinite for those that cannot run.
 
     Example:
         >>> from workbench import placement
@@ -158,12 +158,34 @@ def evaluate(
         17.7
         >>> round(placement.evaluate(problem.scaled({"gpu": 2}), on_gpu).cost_ms, 1)
         8.9
+        >>> placement.evaluate(problem, [[0] * 12, [1] * 12]).round(1).tolist()
+        [20.1, 17.7]
     """
-    if isinstance(device_of, Plan):
-        order = order if isinstance(order, np.ndarray) else order or device_of.order
-        return evaluate(problem, device_of.device_of, objective or device_of.objective, order)
-    task = Task(problem, checked_objective(problem, objective))
-    return _scored(task, Found(*as_arrays(problem, device_of, order)), "given")
+    if isinstance(device_of, list | tuple) and any(isinstance(each, Plan) for each in device_of):
+        return np.concatenate([_batch_of_one(problem, each, objective, order) for each in device_of])
+    device_of, objective, order = _unpacked(problem, device_of, objective, order)
+    devices, orders, is_batch = as_batch(problem, device_of, order)
+    if is_batch:
+        return simulation.batch_cost_ms(problem, objective, devices, orders)
+    return _scored(
+        Task(problem, objective), Found(devices[0], None if orders is None else orders[0]), "given"
+    )
+
+
+def _unpacked(problem: Problem, given: Any, objective: str | None, order: Any) -> tuple[Any, str, Any]:
+    if isinstance(given, Plan):
+        has_order = order is not None and np.size(order) > 0
+        given, objective, order = (
+            given.device_of,
+            objective or given.objective,
+            order if has_order else given.order,
+        )
+    return given, checked_objective(problem, objective), order
+
+
+def _batch_of_one(problem: Problem, given: Any, objective: str | None, order: Any) -> np.ndarray:
+    given, objective, order = _unpacked(problem, given, objective, order)
+    return evaluate(problem, as_arrays(problem, given, None)[0][None], objective, order)
 
 
 def checked_objective(problem: Problem, objective: str | None) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from workbench.core.checks import number, whole_number
@@ -15,7 +16,7 @@ _KINDS = ("measured", "simulated")
 
 def read_problem(content: Any, name: str) -> Problem:
     check_format(content, FORMAT, VERSION)
-    optional = ("format", "version", "name", "objective", "tensors")
+    optional = ("format", "version", "name", "objective", "tensors", "noise")
     record("The problem", content, ("devices", "operators"), optional)
     check_size(*(len(typed(key, content[key], list)) for key in ("operators", "devices")))
     links, memory_bytes, kinds = [], {}, []
@@ -33,7 +34,7 @@ def read_problem(content: Any, name: str) -> Problem:
         kinds.append(entry.get("kind", "simulated"))
         if kinds[-1] not in _KINDS:
             raise unknown_name("kind of device", kinds[-1], _KINDS)
-    return assemble(
+    problem = assemble(
         typed("name", content.get("name", name), str),
         content.get("objective", "makespan"),
         memory_bytes,
@@ -41,6 +42,7 @@ def read_problem(content: Any, name: str) -> Problem:
         [_operator(entry, list(memory_bytes)) for entry in content["operators"]],
         [_tensor(entry, links) for entry in typed("tensors", content.get("tensors", []), list)],
     )
+    return replace(problem, noise=number("noise", content.get("noise", 0), 0, 1))
 
 
 def _title(what: str, entry: Any, key: str = "name") -> str:

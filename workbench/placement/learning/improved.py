@@ -13,6 +13,7 @@ from workbench.core.checks import number
 from workbench.core.errors import WorkbenchError
 from workbench.core.progress import progress
 from workbench.placement import graphs
+from workbench.placement.generator import variant_of
 from workbench.placement.learning import features as node_features
 from workbench.placement.learning.episodes import Environment
 from workbench.placement.learning.networks import Graph, floats, training
@@ -26,7 +27,7 @@ _BATCH = 48
 _ENTROPY = 0.15  # at the start; it falls to 0
 _APPLIED_SAMPLES = 100
 _TRAIN_PROBLEMS, _TRAIN_BATCH = 6, 16  # in each step of `train`
-_TRAIN_ENTROPY = 0.1
+_TRAIN_ENTROPY = 0.03
 _TRAIN_RATE = 2e-3
 _VARIANTS = 200  # of the training problems
 
@@ -95,18 +96,6 @@ def _fit_for(policy: Policy | str | Path, task: Task) -> Policy:
     return policy
 
 
-def _variant(problem: Problem, rng: np.random.Generator) -> Problem:
-    """The problem on an imagined machine, whose devices, kinds of operator and links differ in speed."""
-    kind = np.unique(problem.types, return_inverse=True)[1]
-    devices = len(problem.devices)
-    slowness = rng.lognormal(0, 0.3, devices) * rng.lognormal(0, 0.2, (kind.max() + 1, devices))[kind]
-    link = rng.lognormal(0, 0.5)
-    cost_ms = problem.cost_ms * slowness * rng.lognormal(0, 0.1, problem.cost_ms.shape)
-    return replace(
-        problem, cost_ms=cost_ms, send_ms=problem.send_ms * link, receive_ms=problem.receive_ms * link
-    )
-
-
 def train_policy(problems: Sequence[Problem], objective: str, steps: int, seed: int) -> Policy:
     rng, names = np.random.default_rng(seed), node_features.FEATURES
     types = sorted({kind for problem in problems for kind in problem.types})
@@ -114,7 +103,7 @@ def train_policy(problems: Sequence[Problem], objective: str, steps: int, seed: 
         pool: list[tuple[Environment, np.ndarray]] = []
         for i in range(max(len(problems), min(_VARIANTS, steps))):
             problem = problems[i % len(problems)]
-            task = Task(_variant(problem, rng) if i >= len(problems) else problem, objective)
+            task = Task(variant_of(problem, rng) if i >= len(problems) else problem, objective)
             environment = Environment(
                 Scorer(replace(task, pipeline=objective == "throughput"), 1), chains=False
             )

@@ -20,6 +20,7 @@ from workbench.placement.task import Found, Task
 _HIDDEN = 128
 _DROPOUT = 0.2
 _STEPS = 20  # an episode
+_REPLAYED_NODES = 2000
 _SAMPLES = 100 * _STEPS
 _DISCOUNT = 0.95  # the released code's; the paper's was not found
 
@@ -54,7 +55,7 @@ class _Step(NamedTuple):
     state_NH: Tensor
     group_N: Tensor
     choice_G: Tensor
-    reward: float
+    discounted_reward: float
 
 
 def hsdag_paper(
@@ -78,8 +79,12 @@ def hsdag_paper(
         x_NF, allowed_ND = floats(x), floats(np.isfinite(coarse.cost_ms))
         policy, graph = PaperPolicy(x.shape[1], len(problem.devices)), Graph.of(coarse.count, coarse.edges)
         optimizer = torch.optim.Adam(policy.parameters(), learning_rate, fused=True)
-        # An episode is replayed as one graph of 20 copies.
-        copies = Graph.of(_STEPS * coarse.count, graphs.side_by_side([(coarse.count, coarse.edges)] * _STEPS))
+        # An episode is replayed a few steps at a time, as one graph of so many copies, which the cache holds.
+        at_once = max(n for n in (1, 2, 4, 5, 10, _STEPS) if n == 1 or n * coarse.count <= _REPLAYED_NODES)
+        copies = Graph.of(
+            at_once * coarse.count, graphs.side_by_side([(coarse.count, coarse.edges)] * at_once)
+        )
+        replayed = x_NF.repeat(at_once, 1), copies, allowed_ND.repeat(at_once, 1)
         steps: list[_Step] = []
         state_NH = torch.zeros(coarse.count, _HIDDEN)
         while scorer.batch(1):
@@ -87,14 +92,13 @@ def hsdag_paper(
                 group_N, vectors_GH, log_p_GD = policy(x_NF, graph, state_NH, allowed_ND)
             choice_G = torch.multinomial(log_p_GD.exp(), 1)[:, 0]
             latency_s = scorer(choice_G[group_N].numpy()[None, coarse.node_of]).cost_ms[0] / 1e3
-            steps.append(_Step(state_NH, group_N, choice_G, 1 / max(latency_s, 1e-9)))
+            steps.append(_Step(state_NH, group_N, choice_G, _DISCOUNT ** len(steps) / max(latency_s, 1e-9)))
             state_NH = (state_NH + vectors_GH[group_N]).clamp(-1e4, 1e4)
             if len(steps) == _STEPS and scorer.batch(1):
                 for _ in range(updates):
                     optimizer.zero_grad()
-                    _loss(
-                        policy, steps, x_NF.repeat(_STEPS, 1), copies, allowed_ND.repeat(_STEPS, 1)
-                    ).backward()
+                    for first in range(0, _STEPS, at_once):
+                        _loss(policy, steps[first : first + at_once], *replayed).backward()
                     optimizer.step()
                 steps, state_NH = [], torch.zeros_like(state_NH)
     return scorer.found()
@@ -107,6 +111,6 @@ def _loss(policy: PaperPolicy, steps: list[_Step], x_NF: Tensor, copies: Graph, 
         [step.group_N + first for step, first in zip(steps, counts.cumsum(0) - counts, strict=True)]
     )
     log_p_GD = policy(x_NF, copies, torch.cat([step.state_NH for step in steps]), allowed_ND, group_N)[2]
-    weights = torch.tensor([_DISCOUNT**i * step.reward for i, step in enumerate(steps)], dtype=torch.float32)
+    weights = torch.tensor([step.discounted_reward for step in steps], dtype=torch.float32)
     chosen_G = log_p_GD.gather(1, torch.cat([step.choice_G for step in steps])[:, None])[:, 0]
     return -(weights.repeat_interleave(counts) * chosen_G).sum()

@@ -85,7 +85,8 @@ def placeto(
         def score(device_NB: Tensor) -> np.ndarray:
             return np.log(scorer(device_NB.T.numpy()[:, coarse.node_of]).for_learning())
 
-        while episodes := scorer.batch(_EPISODES):
+        # Each episode should reach the last node, and the baseline needs two of them.
+        while episodes := scorer.batch(min(_EPISODES, max(2, scorer.budget // (coarse.count + 1)))):
             device_NB = torch.multinomial(allowed_ND, episodes, replacement=True)
             times, log_ps, choices = [score(device_NB)], [], []
             for node in range(coarse.count):

@@ -1,24 +1,30 @@
-"""ONNX Runtime's providers and OpenVINO's devices, behind one interface."""
+"""The interface of a back end, and ONNX Runtime's providers and OpenVINO's devices behind it."""
 
 import json
+import math
 import re
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.core.errors import WorkbenchError, unknown_name
+from workbench.core.errors import WorkbenchError
 from workbench.core.extras import require
 from workbench.core.machine import usable_cores
+from workbench.core.timing import compare
 from workbench.models.runtimes import onnxruntime_session, openvino_compiled, openvino_core
+from workbench.placement.devices import Device
 from workbench.placement.runtime.fusion import TAG, Kernel, tagged_in
 
 REFERENCE = "onnxruntime:CPU"  # whose answer for the whole model is taken to be right
+PROBE_FLOATS = (256, 2**20)
 _CPU_DEVICES = ("CPU", "Dnnl", "Xnnpack", "OpenVINO", "ACL")
 
 
@@ -55,6 +61,24 @@ class Backend:
                 return _OpenVinoPiece(self, piece, profiling)
             return _OrtPiece(self, piece, profiling, optimise)
 
+    def to_host(self, value: Any) -> Any:
+        """One of its outputs, as another back end can read it."""
+        return value
+
+    def link(self) -> Device:
+        """A call that only passes over a tensor takes the least that a cut adds: half in, and half out."""
+        with tempfile.TemporaryDirectory(prefix="workbench-placement-") as folder:
+            runs = {str(count): self.relu(count, Path(folder)) for count in PROBE_FLOATS}
+            return link_of(self.name, *compare(runs, check=False, rounds=9).median_ms / 2)
+
+    def relu(self, count: int, folder: Path) -> Callable[[], Any]:
+        helper, path = require("onnx", "placement").helper, folder / f"relu{count}.onnx"
+        x, y = ([helper.make_tensor_value_info(name, helper.TensorProto.FLOAT, [1, count])] for name in "xy")
+        graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", x, y)
+        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+        path.write_bytes(model.SerializeToString())
+        return partial(self.compile(Piece(path, ("x",), ("y",), ())), {"x": np.ones((1, count), np.float32)})
+
     @contextmanager
     def blamed(self, piece: Piece) -> Iterator[None]:
         try:
@@ -77,14 +101,10 @@ def present() -> list[str]:
     return names
 
 
-def backend_named(name: str, threads: int | None = None) -> Backend:
-    """A runtime's name alone means its CPU."""
-    if str(name).lower().startswith("openvino"):
-        require("openvino", "placement")
-    for known in (names := present()):
-        if known.lower() in (str(name).lower(), f"{name}:cpu".lower()):
-            return Backend(known, threads or usable_cores())
-    raise unknown_name("back end", name, names)
+def link_of(name: str, small_ms: float, large_ms: float) -> Device:
+    """From the times to hand over as many floats as `PROBE_FLOATS` says."""
+    rate = 4 * PROBE_FLOATS[1] / max(large_ms - small_ms, 1e-6) / 1e6
+    return Device(name, gflops=math.inf, link_gb_per_s=rate, link_us=1e3 * small_ms)
 
 
 def reference(threads: int | None = None) -> Backend:
@@ -193,15 +213,15 @@ class _OpenVinoPiece:
             return [results[i] for i in range(len(self.piece.outputs))]
 
     def kernels(self, values: Mapping[str, Any], repeats: int) -> list[Kernel]:
-        def mean_ms(runs: int) -> dict[str, float]:
-            for _ in range(runs):
-                self(values)
-            return {
-                entry.node_name: 1e3 * entry.real_time.total_seconds()
-                for entry in self._request.profiling_info
-            }
-
-        first_ms, all_ms = mean_ms(1), mean_ms(repeats)  # the counters give the mean since the start
+        # The counters give the mean since the start. A median of three stretches leaves out a stall.
+        counts, totals_ms = np.cumsum([1, *[-(-repeats // 3)] * 3]), defaultdict(list)
+        for count in range(1, counts[-1] + 1):
+            self(values)
+            for entry in self._request.profiling_info if count in counts else ():
+                totals_ms[entry.node_name].append(1e3 * count * entry.real_time.total_seconds())
+        typical_ms = {
+            name: np.median(np.diff(totals)) / (counts[1] - 1) for name, totals in totals_ms.items()
+        }
         kernels, constant = [], set[str]()
         for node in self._compiled.get_runtime_model().get_ordered_ops():
             name, facts = node.get_friendly_name(), node.get_rt_info()
@@ -212,6 +232,6 @@ class _OpenVinoPiece:
             if kind == "Const" or (sources and sources <= constant):
                 constant.add(name)  # done once, at compilation, yet often named after the operator it serves
             elif kind not in ("Input", "Output"):
-                time_ms = max(0, (all_ms.get(name, 0) * (repeats + 1) - first_ms.get(name, 0)) / repeats)
+                time_ms = max(0.0, float(typical_ms.get(name, 0)))
                 kernels.append(Kernel(kind, time_ms, tagged_in([fused]) or tagged_in([name])))
         return kernels

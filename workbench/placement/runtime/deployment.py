@@ -14,9 +14,7 @@ from workbench.core.errors import WorkbenchError
 from workbench.models.calls import Call
 from workbench.placement.names import check_names
 from workbench.placement.plan import Plan
-from workbench.placement.runtime import backends
 from workbench.placement.runtime.backends import Backend
-from workbench.placement.runtime.onnx_model import OnnxModel
 from workbench.placement.runtime.profiling import check_close
 from workbench.placement.runtime.running import Runner
 from workbench.placement.runtime.sources import Export, OnnxSource, Source
@@ -98,7 +96,9 @@ class Deployed:
         table = timing.compare(
             {name: partial(run_all, name) for name in errors}, rounds=self._rounds, check=False
         )
-        self.timings = _against_best_single(table.assign(error=list(errors.values())))
+        # The plan is row 0. It is its own baseline only if no back end runs the whole model.
+        best = table.median_ms[1:].idxmin() if len(table) > 1 else 0
+        self.timings = against(table.assign(error=list(errors.values())), best)
         export = self._source.bind(calls[0])[0]
         self.error, self.segments = errors[PLAN], _segment_table(export.model, self._runner(export, PLAN))
         verdict, single = (
@@ -140,7 +140,7 @@ class Deployed:
             )
         whole: Callable[..., Any] | None = self._source.eager
         expected = (
-            whole(*call.args, **call.kwargs) if whole else self._runner(export, backends.REFERENCE)(feeds)
+            whole(*call.args, **call.kwargs) if whole else self._runner(export, export.reference.name)(feeds)
         )
         try:
             return check_close(ours, snapshot(expected), self._rtol)
@@ -162,7 +162,7 @@ class Deployed:
     def _build(self, export: Export, name: str) -> Runner:
         model, plan = export.model, self.plan
         if name != PLAN:
-            return Runner.whole(model, self._singles.get(name) or backends.reference())
+            return Runner.whole(model, self._singles.get(name) or export.reference)
         is_retraced = self._matched and plan.device_of.keys() != set(model.names)
         if not is_retraced:
             check_names(model.names, plan.device_of, "The plan")
@@ -181,7 +181,7 @@ class Deployed:
             )
         return Runner(model, list(self._backend_of.values()), device, order, plan.objective == "makespan")
 
-    def _by_analogy(self, model: OnnxModel) -> Runner:
+    def _by_analogy(self, model: Any) -> Runner:
         """Other inputs unrolled the module otherwise. A new operator goes where the one before it went."""
         devices, device = list(self._backend_of), [0]
         for operator in model.names:
@@ -191,9 +191,8 @@ class Deployed:
         )
 
 
-def _against_best_single(table: pd.DataFrame) -> pd.DataFrame:
-    """The plan is row 0. It is its own baseline only if no back end runs the whole model."""
-    best = table.median_ms[1:].idxmin() if len(table) > 1 else 0
+def against(table: pd.DataFrame, best: Any) -> pd.DataFrame:
+    """A table from `compare`, with its speed-ups taken over the row labelled `best`."""
     ratios = [timing.paired_speedup(table.samples_ms[best], samples) for samples in table.samples_ms]
     table[["speedup", "low", "high"]] = ratios
     table["verdict"] = [timing.verdict(low, high) for _, low, high in ratios]
@@ -201,7 +200,7 @@ def _against_best_single(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _segment_table(model: OnnxModel, runner: Runner) -> pd.DataFrame:
+def _segment_table(model: Any, runner: Runner) -> pd.DataFrame:
     rows = [
         (backend.name, len(segment), model.names[segment[0]], model.names[segment[-1]])
         for backend, segment in zip(runner.backends, runner.segments, strict=True)

@@ -20,7 +20,7 @@ class ExecutionReward:
             raise WorkbenchError("reward='execution' needs a problem from profile, with no described device.")
         if objective == "throughput":
             raise WorkbenchError("reward='execution' times single calls: use sequential or makespan.")
-        source, calls, backends = problem.source
+        source, calls, backends, _ = problem.source
         export, self._feeds = source.bind(calls[0])
         self._problem, self._model, self._concurrent = problem, export.model, objective == "makespan"
         self._backends = [backends[name] for name in problem.devices]

@@ -1,6 +1,7 @@
 """Running a placed model, segment by segment."""
 
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -9,12 +10,11 @@ import numpy as np
 
 from workbench.placement.runtime import segments
 from workbench.placement.runtime.backends import Backend, BackendError
-from workbench.placement.runtime.onnx_model import OnnxModel
 
-Compiler = Callable[[OnnxModel, Backend, tuple[int, ...]], Any]
+Compiler = Callable[[Any, Backend, tuple[int, ...]], Any]
 
 
-def compile_segment(model: OnnxModel, backend: Backend, operators: tuple[int, ...]) -> Any:
+def compile_segment(model: Any, backend: Backend, operators: tuple[int, ...]) -> Any:
     try:
         return backend.compile(model.piece(operators))
     except BackendError as error:
@@ -28,7 +28,7 @@ class Runner:
 
     def __init__(
         self,
-        model: OnnxModel,
+        model: Any,
         backends: Sequence[Backend],
         device: np.ndarray,
         order: np.ndarray,
@@ -44,33 +44,44 @@ class Runner:
         ]
         maker = {value: i for i, piece in enumerate(self._pieces) for value in piece.piece.outputs}
         self._needs = [{maker[v] for v in piece.piece.inputs if v in maker} for piece in self._pieces]
+        # As in the simulator, the device that made a value brings it to the host, if another reads it.
+        self._leaving = {
+            value
+            for piece, d in zip(self._pieces, self._devices, strict=True)
+            for value in piece.piece.inputs
+            if value in maker and self._devices[maker[value]] != d
+        }
         is_split = concurrent and len(self.segments) > 1
         self._threads = {d: ThreadPoolExecutor(1) for d in set(self._devices)} if is_split else {}
         self._lock = threading.Lock()  # a compiled piece reuses its buffers
 
     @staticmethod
-    def whole(model: OnnxModel, backend: Backend) -> "Runner":
+    def whole(model: Any, backend: Backend) -> "Runner":
         count = len(model.operators)
         return Runner(model, [backend], np.zeros(count, np.int64), np.arange(count))
 
     def __call__(self, feeds: dict[str, Any]) -> list[Any]:
-        values = dict(feeds)
+        on_host, on_device = dict(feeds), {d: dict[str, Any]() for d in self._devices}
 
-        def run(piece: Any, needs: Sequence[Future[None]] = ()) -> None:
+        def run(piece: Any, d: int, needs: Sequence[Future[None]] = ()) -> None:
             for future in needs:
                 future.result()
-            values.update(zip(piece.piece.outputs, piece(values), strict=True))
+            for name, value in zip(piece.piece.outputs, piece(ChainMap(on_device[d], on_host)), strict=True):
+                on_device[d][name] = value
+                if name in self._leaving:
+                    on_host[name] = piece.backend.to_host(value)
 
         with self._lock:
             futures: list[Future[None]] = []
             for piece, d, needs in zip(self._pieces, self._devices, self._needs, strict=True):
                 if self._threads:
-                    futures.append(self._threads[d].submit(run, piece, [futures[i] for i in needs]))
+                    futures.append(self._threads[d].submit(run, piece, d, [futures[i] for i in needs]))
                 else:
-                    run(piece)
+                    run(piece, d)
             if futures:
                 wait(futures)
                 for future in futures:
                     future.result()
+            values = ChainMap(*on_device.values(), on_host)
             outputs = (values[name] for name in self._model.outputs)
             return [output.copy() if isinstance(output, np.ndarray) else output for output in outputs]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,16 +10,24 @@ import numpy as np
 from workbench.core.errors import WorkbenchError, unknown_name
 from workbench.core.extras import require
 from workbench.models.calls import Call
+from workbench.placement.runtime.backends import Backend, reference
 from workbench.placement.runtime.onnx_model import OnnxModel
+from workbench.placement.runtime.work import Facts, onnx_facts
 
 
 @dataclass(eq=False)
 class Export:
-    """An ONNX form of the user's model, with what has been compiled from it."""
+    """The user's model as a graph that can be cut, with what has been compiled from it."""
 
-    model: OnnxModel
+    model: Any  # an OnnxModel or a TorchGraph
+    facts: Callable[[dict[str, Any]], Facts]  # for these inputs
+    reference: Backend  # whose answer for the whole model is taken to be right
     as_result: Callable[[list[Any]], Any] = list  # from its outputs to what the user's model returns
     runners: dict[Any, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of_onnx(model: OnnxModel, as_result: Callable[[list[Any]], Any] = list) -> "Export":
+        return Export(model, partial(onnx_facts, model), reference(), as_result)
 
 
 class Source(Protocol):
@@ -45,7 +54,7 @@ class OnnxSource:
     eager: Callable[..., Any] | None = None
 
     def __init__(self, model: OnnxModel) -> None:
-        self.export = Export(model)
+        self.export = Export.of_onnx(model)
 
     def bind(self, call: Call) -> tuple[Export, dict[str, Any]]:
         args, feeds, inputs = list(call.args), call.kwargs, self.export.model.inputs

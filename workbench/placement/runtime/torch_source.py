@@ -11,16 +11,21 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from workbench.core.errors import WorkbenchError
+from workbench.core.machine import usable_cores
 from workbench.models.calls import Call
 from workbench.models.copies import private_copy
 from workbench.models.onnx_export import export, flattened
 from workbench.placement.runtime.onnx_model import OnnxModel
 from workbench.placement.runtime.sources import Export
+from workbench.placement.runtime.torch_backend import TorchBackend
+from workbench.placement.runtime.torch_graph import TorchGraph
 
 _KEPT_EXPORTS = 8
 
 
 class TorchSource:
+    """For the back ends that read ONNX."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module = private_copy(module)
         self.module.eval()
@@ -59,9 +64,12 @@ class TorchSource:
         self._exports[key] = found = self._exports.pop(key, None) or self._export(call, tensors)
         if len(self._exports) > _KEPT_EXPORTS:
             del self._exports[next(iter(self._exports))]
+        return found, self._feeds(found, tensors)
+
+    def _feeds(self, found: Export, tensors: list[Tensor]) -> dict[str, Any]:
         feeds = {f"input{i}": x for i, x in enumerate(tensors) if f"input{i}" in found.model.inputs}
         try:
-            return found, {name: x.detach().cpu().contiguous().numpy() for name, x in feeds.items()}
+            return {name: x.detach().cpu().contiguous().numpy() for name, x in feeds.items()}
         except TypeError as error:
             raise WorkbenchError(f"An input cannot be handed to the back ends: {error}.") from None
 
@@ -70,4 +78,18 @@ class TorchSource:
             pack = export(self.module, call, Path(folder) / "model.onnx")
             model = OnnxModel(Path(folder) / "model.onnx", type(self.module).__name__)
         home = tensors[0].device if tensors else "cpu"
-        return Export(model, lambda outputs: pack([torch.from_numpy(output).to(home) for output in outputs]))
+        return Export.of_onnx(model, lambda outputs: pack([torch.from_numpy(y).to(home) for y in outputs]))
+
+
+class ExportedSource(TorchSource):
+    """For torch's own back ends."""
+
+    def _feeds(self, found: Export, tensors: list[Tensor]) -> dict[str, Any]:
+        return {name: x.detach() for name, x in zip(found.model.inputs, tensors, strict=True)}
+
+    def _export(self, call: Call, tensors: list[Tensor]) -> Export:
+        graph, home = TorchGraph(self.module, call), tensors[0].device if tensors else "cpu"
+        reference = TorchBackend("torch:cpu", usable_cores())
+        return Export(
+            graph, graph.facts, reference, lambda outputs: graph.pack([y.to(home) for y in outputs])
+        )

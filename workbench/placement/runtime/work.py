@@ -3,7 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from workbench.core.extras import require
+from workbench.models.onnx_graphs import inner_nodes
+from workbench.placement import graphs
 from workbench.placement.runtime import onnx_files
 from workbench.placement.runtime.onnx_model import Node, OnnxModel
 
@@ -26,7 +30,36 @@ class Work(NamedTuple):
     weight_bytes: float
 
 
-class Sizes:
+class Facts(NamedTuple):
+    """What is known of a model's operators for one set of inputs, without timing them."""
+
+    types: list[str]
+    shapes: list[tuple[int, ...]]
+    work: list[Work]
+    size_bytes: dict[str, int]  # of the inputs, and of what operators make
+    touches: list[list[str]]  # the values that each reads or makes
+    inner_types: list[set[str]]  # its own, and those in its bodies
+    possible_types: set[str]
+    inseparable: np.ndarray  # pairs of operators that must share a back end
+
+
+def onnx_facts(model: OnnxModel, feeds: dict[str, Any]) -> Facts:
+    sizes, nodes = _Sizes(model, feeds), model.operators
+    # Sequences and maps cannot pass between runtimes.
+    bound = [(model.maker[v], r) for v in model.readers if not model.is_tensor(v) for r in model.readers[v]]
+    return Facts(
+        [node.proto.op_type for node in nodes],
+        [sizes.shapes.get(node.makes[0], ()) for node in nodes],
+        [sizes.work(node) for node in nodes],
+        {value: sizes.size_bytes(value) for value in (*model.inputs, *model.maker)},
+        [[*node.reads, *node.makes] for node in nodes],
+        [{inner.op_type for inner in inner_nodes(node.proto)} for node in nodes],
+        {schema.name for schema in require("onnx", "placement").defs.get_all_schemas()},
+        graphs.distinct_edges(np.array(bound)),
+    )
+
+
+class _Sizes:
     """A model's tensors, for one set of inputs."""
 
     def __init__(self, model: OnnxModel, feeds: dict[str, Any]) -> None:

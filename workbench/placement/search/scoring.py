@@ -32,7 +32,7 @@ class Scorer:
         self.task = task
         self.budget = task.samples or (default_samples if task.reward is None else _EXECUTED_SAMPLES)
         self.spent = 0
-        self._best: np.ndarray | None = None
+        self._best: Found | None = None
         self._history: list[tuple[int, float]] = []
         problem, units = task.problem, task.units
         self._unit_bytes = graphs.sum_by(units.of, problem.operator_bytes)
@@ -71,18 +71,24 @@ class Scorer:
         self._record(devices, cost_ms)
         return Scores(cost_ms, finish_ms if fits.all() else None)
 
-    def without_repair(self, device: np.ndarray) -> float:
-        """The cost of one placement as it is given, which is infinite if it breaks a constraint."""
-        fits = np.array([self.task.is_valid(device)])
-        cost_ms = self._times_ms(device[None], fits)[0] if fits[0] else np.array([math.inf])
-        self._record(device[None], cost_ms)
-        return float(cost_ms[0])
+    def without_repair(self, devices: np.ndarray, orders: np.ndarray | None) -> np.ndarray:
+        """The costs of placements as they are given, which are infinite where they break a constraint."""
+        task = self.task
+        cost_ms = simulation.batch_cost_ms(task.problem, task.objective, devices, orders)
+        for row in np.flatnonzero(np.isfinite(cost_ms)) if task.pipeline or task.reward else ():
+            if not task.is_valid(devices[row]):
+                cost_ms[row] = math.inf
+            elif task.reward is not None:
+                cost_ms[row] = task.reward(devices[row])
+        self._record(devices, cost_ms, orders)
+        return cost_ms
 
-    def _record(self, devices: np.ndarray, cost_ms: np.ndarray) -> None:
+    def _record(self, devices: np.ndarray, cost_ms: np.ndarray, orders: np.ndarray | None = None) -> None:
         best_ms = self._history[-1][1] if self._history else math.inf
         for row in np.flatnonzero(cost_ms < best_ms):
             if cost_ms[row] < best_ms:
-                best_ms, self._best = float(cost_ms[row]), devices[row].copy()
+                best_ms = float(cost_ms[row])
+                self._best = Found(devices[row].copy(), None if orders is None else orders[row].copy())
                 self._history.append((self.spent + int(row) + 1, best_ms))
         self.spent += len(devices)
 
@@ -101,10 +107,10 @@ class Scorer:
     def found(self) -> Found:
         if self._best is None:
             raise WorkbenchError(f"None of {self.spent:,} sampled placements could run; try method='auto'.")
-        return self.with_effort(Found(self._best))
+        return self.with_effort(self._best)
 
     def with_effort(self, found: Found) -> Found:
         """`found` with the samples that were counted here and, if it is the best of them, its reward."""
-        is_best = self._best is not None and np.array_equal(found.device, self._best)
+        is_best = self._best is not None and np.array_equal(found.device, self._best.device)
         measured_ms = self._history[-1][1] if is_best and self.task.reward is not None else None
         return replace(found, samples=self.spent, history=tuple(self._history), measured_ms=measured_ms)

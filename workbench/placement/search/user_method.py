@@ -11,7 +11,7 @@ import numpy as np
 from workbench.core.checks import number, whole_number
 from workbench.core.errors import WorkbenchError
 from workbench.core.rivals import WrongAnswerError, name_of
-from workbench.placement.names import as_arrays, by_name
+from workbench.placement.names import as_arrays, as_batch
 from workbench.placement.plan import Plan
 from workbench.placement.problem import Problem
 from workbench.placement.search.scoring import Scorer
@@ -19,7 +19,7 @@ from workbench.placement.search.simple import SAMPLES
 from workbench.placement.task import DEFAULT_LIMIT_S, Found, Task
 
 # `place(problem, seed)`, with any of the arguments in OFFERED.
-Place = Callable[..., Plan | Mapping[str, str]]
+Place = Callable[..., Plan | Mapping[str, str] | np.ndarray]
 OFFERED = ("objective", "contiguous", "samples", "time_limit_s", "score")
 
 
@@ -49,10 +49,17 @@ def run(place: Place, task: Task, /, **options: Any) -> Found:
         task = task.within(number("time_limit_s", limit_s, positive=True, finite=False))
     scorer = Scorer(task, whole_number("samples", defaults.get("samples") or SAMPLES, 1, floats=True))
 
-    def score(device_of: Mapping[str, str]) -> float:
+    def score(placements: Any, order: Any = None) -> Any:
         if not scorer.batch(1):
             raise _BudgetSpent
-        return scorer.without_repair(as_arrays(task.problem, device_of, None)[0])
+        if isinstance(placements, Plan):
+            placements, order = placements.device_of, placements.order or None
+        devices, orders, is_batch = as_batch(task.problem, placements, order)
+        left = scorer.budget - scorer.spent
+        cost_ms = scorer.without_repair(devices[:left], None if orders is None else orders[:left])
+        if len(devices) > left:
+            raise _BudgetSpent
+        return cost_ms if is_batch else float(cost_ms[0])
 
     problem = _copy_of(task.problem, task.objective)
     offers = zip(
@@ -63,13 +70,16 @@ def run(place: Place, task: Task, /, **options: Any) -> Found:
         inspect.signature(place).bind(problem, task.seed, **given)
     except TypeError as error:
         raise WorkbenchError(f"The method {name_of(place)} cannot be called: {error}.") from None
+    spent = None
     try:
         answer = place(problem, task.seed, **given)
     except _BudgetSpent:
-        answer = by_name(task.problem, scorer.found().device)
+        spent = scorer.found()
     for name, array in _arrays_of(task.problem).items():
         if not np.array_equal(getattr(problem, name), array):
             raise WrongAnswerError(f"The method changed problem.{name} in place; change a copy of it.")
+    if spent:
+        return spent
     device_of, order = (
         (answer.device_of, answer.order or None) if isinstance(answer, Plan) else (answer, None)
     )

@@ -18,17 +18,20 @@ from workbench.core.checks import of_type
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import user_path
 from workbench.core.progress import progress
-from workbench.core.timing import compare
+from workbench.core.timing import compare, geomean
 from workbench.core.user_code import load_model
 from workbench.placement import Plan, Problem, deploy, evaluate, load, profile, solve
 from workbench.placement.names import as_arrays
+from workbench.placement.runtime.cuts import split_at
+from workbench.placement.runtime.deployment import against
 from workbench.placement.runtime.running import Runner
 from workbench.placement.study.networks import MINIATURE, Network
 from workbench.placement.study.rows import BEST_SINGLE
 from workbench.placement.study.setup import Outcome, Setup, check_setup
 from workbench.placement.study.tables import published_value
 
-CHOSEN = "auto"
+CHOSEN, HOPEFUL = "auto", "auto, by transfers only"
+_PARTS = (2, 8, 20)
 
 
 class Deployments(NamedTuple):
@@ -36,43 +39,51 @@ class Deployments(NamedTuple):
     agreement: pd.DataFrame
 
 
-def _in_parts(problem: Problem, parts: int) -> Plan:
-    """Runs of equal length, which take the back ends in turn."""
-    device = np.arange(len(problem.operators)) * parts // len(problem.operators) % len(problem.devices)
-    device = device[np.unique(problem.group, return_index=True)[1]][problem.group]
-    allowed = problem.arrays.group_allowed[problem.group]
-    device = np.where(allowed[np.arange(len(device)), device], device, allowed.argmax(axis=1))
-    return evaluate(
-        problem, {name: problem.devices[d] for name, d in zip(problem.operators, device, strict=True)}
-    )
+def _plans(problem: Problem, hopeful: Problem) -> dict[str, Plan]:
+    """None of the splits is one that `profile` timed, unless `auto` chose it."""
+    whole = np.isfinite(problem.cost_ms).all(axis=0)
+    plans = {
+        name: solve(problem, "single", device=name) for name in np.array(problem.devices)[whole].tolist()
+    }
+    plans[CHOSEN] = solve(problem)
+    count, turns = len(problem.operators), np.arange(len(problem.devices))
+    for parts in _PARTS:
+        plans[f"{parts} parts"] = evaluate(
+            problem, split_at(problem, count * np.arange(1, parts) // parts, turns)
+        )
+    return plans | {HOPEFUL: evaluate(problem, solve(hopeful))}
 
 
 def _deploy_network(network: Network, rounds: int) -> Deployments:
     """All plans of a network take turns in one comparison, through the runner that `deploy` uses."""
-    problem = profile(network.model, network.inputs)
-    whole = [
-        name
-        for name, costs in zip(problem.devices, problem.cost_ms.T, strict=True)
-        if np.isfinite(costs).all()
-    ]
-    plans = {name: solve(problem, "single", device=name) for name in whole}
-    plans |= {CHOSEN: solve(problem), "2 parts": _in_parts(problem, 2), "8 parts": _in_parts(problem, 8)}
-    backends, feeds = (
-        list(problem.source.backends.values()),
-        dict(zip(network.model.inputs, network.inputs, strict=True)),
+    hopeful, problem = (
+        profile(network.model, network.inputs, probes=0),
+        profile(network.model, network.inputs),
     )
-    runners = {}
+    plans, backends = _plans(problem, hopeful), list(problem.source.backends.values())
+    whole = [name for name in plans if name in problem.devices]
+    feeds = dict(zip(network.model.inputs, network.inputs, strict=True))
+    first_like, runners = {}, {}  # equal plans are timed once, so that noise cannot set them apart
     for name, plan in plans.items():
+        first_like[name] = next(other for other in plans if plans[other].device_of == plan.device_of)
         device, order = as_arrays(problem, plan.device_of, plan.order)
-        assert order is not None
-        runners[name] = Runner(network.model, backends, device, order, plan.objective == "makespan")
-    best_single = min(whole, key=lambda name: plans[name].cost_ms)
-    calls = {name: partial(runner, feeds) for name, runner in runners.items()}
-    times = compare(calls, best_single, rounds=rounds, rtol=1e-3)
-    times = times.rename(columns={"name": "plan"}).drop(columns=["calls_per_round", "first_call_ms", "error"])
+        if first_like[name] == name and order is not None:
+            runners[name] = Runner(network.model, backends, device, order, plan.objective == "makespan")
+    calls = {name: partial(runners[first], feeds) for name, first in first_like.items()}
+    times = compare({name: calls[name] for name in runners}, rounds=rounds, rtol=1e-3).set_index("name")
+    times = against(
+        times.loc[list(first_like.values())].set_axis(list(plans)), times.median_ms[whole].idxmin()
+    )
+    times = (
+        times.rename_axis("plan").reset_index().drop(columns=["calls_per_round", "first_call_ms", "error"])
+    )
     times.insert(0, "network", network.name)
-    times.insert(2, "segments", [len(runner.segments) for runner in runners.values()])
-    times.insert(3, "predicted_ms", [plan.cost_ms for plan in plans.values()])
+    times.insert(2, "segments", [len(runners[first].segments) for first in first_like.values()])
+    times.insert(3, "transfers_only_ms", [evaluate(hopeful, plan).cost_ms for plan in plans.values()])
+    times.insert(4, "predicted_ms", [plan.cost_ms for plan in plans.values()])
+    ratios = times.predicted_ms / times.median_ms
+    times.insert(8, "error_pct", 100 * (ratios - 1))
+    times.insert(9, "error_less_drift_pct", 100 * (ratios / geomean(ratios[times.plan.isin(whole)]) - 1))
 
     def flat(outputs: list[np.ndarray]) -> np.ndarray:
         return np.concatenate([output.ravel() for output in outputs]).astype(float)
@@ -93,7 +104,12 @@ def _deploy_network(network: Network, rounds: int) -> Deployments:
 
 
 def deploy_networks(setup: Setup) -> Deployments:
-    """Predicted beside measured time, for each back end alone, for `auto`'s plan and for two fixed splits."""
+    """Predicted beside measured time: for each back end alone, for `auto`'s plan and for fixed splits.
+
+    `transfers_only_ms` is the prediction of a profile with `probes=0`, and the last plan is `auto`'s on that
+    profile. `error_less_drift_pct` divides out the whole models' error, by which the machine's own speed has
+    changed since the profile. Speed-ups are over the back end that proved fastest.
+    """
     check_setup(setup)
     names = progress(setup.scale.deployed, "deploying")
     each = [_deploy_network(setup.networks[name], setup.scale.rounds) for name in names]

@@ -1,31 +1,40 @@
-"""The study's charts. Each takes tables or plans, and times nothing."""
+"""The study's charts. Each takes tables, and times nothing."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from workbench.core.checks import of_type
 from workbench.core.errors import WorkbenchError
 from workbench.core.rivals import OK
 from workbench.core.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, new_figure, styled
-from workbench.placement import Plan, Problem, simulation
-from workbench.placement.names import as_arrays
-from workbench.placement.solving import checked_objective
-from workbench.placement.study.rows import LABELS, checked_runs, checked_table, in_order, summed_status
+from workbench.placement.study.drawing import MARKERS, draw_graph, draw_timeline, look_of, plot_plan
+from workbench.placement.study.rows import (
+    AT_ONCE,
+    LABELS,
+    checked_runs,
+    checked_table,
+    in_order,
+    summed_status,
+    with_status,
+)
+from workbench.placement.study.tables import published_value
 
-_COLOURS = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY)
-_MARKERS = "osD^vPX"
+__all__ = [
+    "draw_graph",
+    "draw_timeline",
+    "plot_gaps",
+    "plot_learning",
+    "plot_paper",
+    "plot_plan",
+    "plot_predictions",
+    "plot_unseen",
+]
 _CURVE_COLOURS = (GREY, SKY, PURPLE, GREEN, RED, BLUE, ORANGE, "black")
-_CURVE_MARKERS = ("", *_MARKERS)  # for each round of the colours
-
-
-def _look(number: int) -> dict[str, Any]:
-    return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+_CURVE_MARKERS = ("", *MARKERS)  # for each round of the colours
 
 
 def _plain_numbers(axis: Any) -> None:
@@ -61,14 +70,14 @@ def plot_gaps(runs: pd.DataFrame) -> Figure:
     axes, phones = figure.subplots(), runs.groupby("phone", sort=False)
     for i, (phone, rows) in enumerate(phones):
         height = rows.method.map(methods.index) + min(0.16, 0.7 / len(phones)) * (i - (len(phones) - 1) / 2)
-        axes.scatter(rows.gap_pct, height, s=16, alpha=0.85, linewidths=0, label=phone, **_look(i))
+        axes.scatter(rows.gap_pct, height, s=16, alpha=0.85, linewidths=0, label=phone, **look_of(i))
     axes.set_yticks(range(len(methods)), list(labels.values()))
     _gap_axis(axes, "x", runs.gap_pct)
     axes.set(
         ylim=(len(methods) - 0.5, -0.5), xlabel="latency over the optimum (%), simulated; a point is a seed"
     )
     axes.grid()
-    figure.legend(loc="outside upper right", ncols=6)
+    figure.legend(loc="outside upper right", ncols=4 if len(phones) <= 4 else 3)
     return figure
 
 
@@ -130,85 +139,59 @@ def plot_predictions(times: pd.DataFrame) -> Figure:
             zorder=3,
             label="predicted",
         )
+        if "transfers_only_ms" in rows:
+            look: dict[str, Any] = {"facecolors": "white", "edgecolors": "black", "s": 18, "zorder": 2.5}
+            axes.scatter(rows.transfers_only_ms, rows.plan, label="predicted from transfers alone", **look)
         axes.set(title=name, xlabel="ms a call")
         axes.grid(axis="x")
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
 
-def _layout(problem: Problem) -> np.ndarray:
-    """Depth from left to right; each operator stays in its parent's lane if that is free."""
-    count = len(problem.operators)
-    depth, lane, parents = np.zeros(count, int), np.zeros(count, int), [list[int]() for _ in range(count)]
-    for parent, child in problem.edges.tolist():
-        depth[child] = max(depth[child], depth[parent] + 1)
-        parents[child].append(parent)
-    taken: set[tuple[int, int]] = set()
-    for v in range(count):
-        lane[v] = wanted = lane[parents[v][0]] if len(parents[v]) == 1 else 0
-        offset = 0
-        while (depth[v], lane[v]) in taken:
-            offset = -offset if offset > 0 else 1 - offset
-            lane[v] = wanted + offset
-        taken.add((depth[v], lane[v]))
-    return np.column_stack([depth, lane])
+@styled()
+def plot_paper(searches: pd.DataFrame, optima: pd.DataFrame) -> Figure:
+    """Each method's latency over the best single device's, with a point for each machine.
 
-
-def _check(problem: Problem, plan: Plan) -> None:
-    checked_objective(problem, None)
-    of_type("The plan", plan, Plan, "one from solve or evaluate")
-
-
-def draw_graph(axes: Axes, problem: Problem, plan: Plan) -> None:
-    """The operators coloured by device. Area is time, and dark edges are transfers."""
-    of_type("axes", axes, Axes, "Matplotlib's Axes")
-    _check(problem, plan)
-    device, points = as_arrays(problem, plan.device_of, None)[0], _layout(problem)
-    cost_ms = problem.cost_ms[np.arange(len(device)), device]
-    crossing = device[problem.edges[:, 0]] != device[problem.edges[:, 1]]
-    colours = np.where(crossing, "#333333", "#CCCCCC").tolist()
-    axes.add_collection(LineCollection(list(points[problem.edges]), colors=colours, linewidths=0.6, zorder=1))
-    sizes = (6 + 90 * cost_ms / max(cost_ms.max(), 1e-12)) * min(1, 200 / len(device))
-    for d in np.unique(device):
-        x, y = points[device == d].T
-        axes.scatter(x, y, s=sizes[device == d], linewidths=0, label=problem.devices[d], **_look(d))
-    axes.axis("off")
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), ncols=1 + len(set(device)) // 8)
-
-
-def draw_timeline(axes: Axes, problem: Problem, plan: Plan) -> None:
-    """When each device is busy. For throughput its operators stand side by side, as in the steady state."""
-    of_type("axes", axes, Axes, "Matplotlib's Axes")
-    _check(problem, plan)
-    device, order = as_arrays(problem, plan.device_of, plan.order)
-    assert order is not None
-    cost_ms = problem.cost_ms[np.arange(len(device)), device]
-    if plan.objective == "makespan":
-        finish_ms = simulation.finish_times_ms(problem, device, order)
-    else:
-        finish_ms = simulation.loads_ms(problem, device[None], order)[1][0]
-    for d in range(len(problem.devices)):
-        own = device == d
-        ends_ms = np.cumsum(cost_ms[own]) if plan.objective == "throughput" else finish_ms[own]
-        bars = list(zip(ends_ms - cost_ms[own], cost_ms[own], strict=True))
-        axes.broken_barh(
-            bars, (d - 0.35, 0.7), facecolors=_look(d)["color"], edgecolors="white", linewidths=0.3
+    The first row is the optimum on all the machines of `best_possible`, and a star is the paper's figure.
+    """
+    gain = "gain_over_best_single_pct"
+    searches = with_status(checked_table("searches", searches, "network", "method", "features", gain))
+    optima = checked_table("optima", optima, "network", "in_turn_pct")
+    searches = searches[(searches.features == "all") & ~searches.method.isin(["exact", "heft", AT_ONCE])]
+    labels, networks = _labels(searches), searches.groupby("network", sort=False)
+    figure = new_figure(9.5, 1.3 + 0.26 * (len(labels) + 1))
+    panels = figure.subplots(1, len(networks), sharey=True, squeeze=False)[0]
+    for axes, (name, rows) in zip(panels, networks, strict=True):
+        best = -optima.in_turn_pct[optima.network == name]
+        axes.scatter(
+            best, np.linspace(-0.3, 0.3, len(best)), s=6, color=GREEN, label="simulated: any placement"
         )
-    axes.set_yticks(range(len(problem.devices)), problem.devices)
-    axes.set(
-        ylim=(len(problem.devices) - 0.5, -0.5), xlim=(0, 1.01 * plan.cost_ms or 1), xlabel="ms, simulated"
-    )
+        height = rows.method.map(list(labels).index) + 1
+        axes.scatter(
+            -rows[gain], height, s=18, color=BLUE, alpha=0.7, linewidths=0, label="simulated: a method"
+        )
+        theirs_ms = np.array([published_value("latency", method, name) for method in labels])
+        theirs = 100 * (theirs_ms / published_value("latency", "gpu", name) - 1)
+        stars: dict[str, Any] = {"marker": "*", "s": 80, "color": ORANGE, "linewidths": 0, "zorder": 0.9}
+        axes.scatter(theirs, np.arange(len(labels)) + 1, label="published", **stars)
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.set_xscale("symlog", linthresh=10, linscale=0.8)
+        axes.set_xticks([-10, 0, 10, 100, 1000])
+        axes.set(title=name, xlim=(-35, 1.5 * max(100, -rows[gain].min())))
+        _plain_numbers(axes.xaxis)
+        axes.grid()
+    panels[0].set_yticks(range(len(labels) + 1), ["the optimum", *labels.values()])
+    panels[0].set_ylim(len(labels) + 0.5, -0.6)
+    panels[len(panels) // 2].set_xlabel("latency over the best single device's (%); left of 0 is a gain")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    return figure
 
 
 @styled()
-def plot_plan(problem: Problem, plan: Plan, title: str = "") -> Figure:
-    """The graph coloured by device, above its timeline. Area is time, and dark edges are transfers."""
-    _check(problem, plan)
-    lanes_in = 0.5 + 0.22 * len(problem.devices)
-    figure = new_figure(9, 2.8 + lanes_in)
-    above, below = figure.subplots(2, height_ratios=(2, lanes_in))
-    draw_graph(above, problem, plan)
-    draw_timeline(below, problem, plan)
-    figure.suptitle(title or f"{problem.name}: {plan.objective} {plan.cost_ms:.4g} ms, by {plan.method}")
+def plot_unseen(unseen: pd.DataFrame) -> Figure:
+    """Each method's gap over the best plan known, with a colour for each unseen problem."""
+    unseen = checked_table("unseen", unseen, "problem", "method", "gap_pct")
+    figure = plot_gaps(unseen.rename(columns={"problem": "phone"}))
+    figure.axes[0].set_xlabel("latency over the best plan known (%), simulated")
     return figure

@@ -1,6 +1,6 @@
 """The paper's machine, fitted to its single-device times. No gain of any placement enters the fit.
 
-Six times cannot fix eighteen rates, so `machines.csv` holds a sample of the machines that fit. This writes it:
+Six times cannot fix eighteen rates, so `machines.csv` holds a sample of the machines that fit, made by:
 
     python -m workbench.placement.study.fitting
 """

@@ -13,13 +13,12 @@ from workbench.placement import Plan, Problem, evaluate, solve, train
 from workbench.placement.learning.features import PAPER_FEATURES
 from workbench.placement.loading import from_catalogue
 from workbench.placement.study.setup import Outcome, Setup, check_setup
+from workbench.placement.study.unseen import DRAWS, RULE_GAIN
 
 SAMPLERS = ("rnn", "placeto", "hsdag", "random", "hsdag-paper")
 AUTHORS = "HOPE's own plan"
 _CURVE_POINTS = 30
-_DRAWS = 100
 _DRAW_SEEDS = 9
-_RULE_GAIN = 8.0
 _CHANGES: dict[str, dict[str, Any]] = {
     "none": {},
     "no state": {"state": False},
@@ -64,7 +63,11 @@ def _our_plans(setup: Setup) -> Iterator[tuple[tuple[str, str, int], Plan]]:
         problem = setup.phones[phone]
         plans = {device: solve(problem, "single", device=device) for device in problem.devices}
         plans |= {AUTHORS: _authors_plan(phone, problem)} if setup.input == "real" else {}
-        plans |= {"heft": solve(problem, "heft"), "exact": setup.optima[phone]}
+        plans |= {
+            "heft": solve(problem, "heft"),
+            "beam": solve(problem, "beam"),
+            "exact": setup.optima[phone],
+        }
         yield from (((phone, method, setup.first_seed), plan) for method, plan in plans.items())
         for method, seed in product(("annealing", "auto"), setup.seeds):
             yield (phone, method, seed), solve(problem, method, seed=seed)
@@ -120,18 +123,19 @@ def recipe_ablation(setup: Setup) -> pd.DataFrame:
 
 
 def _train_and_apply(seen: list[Problem], unseen: Problem, steps: int, seed: int) -> dict[str, list[Plan]]:
-    policy, seeds = train(seen, seed=seed, steps=steps), range(seed, seed + _DRAW_SEEDS)
-    rule = policy.without_learning(_RULE_GAIN)
+    policy: Any = train(seen, seed=seed, steps=steps)
+    seeds = range(seed, seed + _DRAW_SEEDS)
+    rule = policy.without_learning(RULE_GAIN)
     return {
-        "trained": [solve(unseen, "hsdag", seed=each, policy=policy, samples=_DRAWS) for each in seeds],
-        "untrained": [solve(unseen, "hsdag", seed=each, policy=rule, samples=_DRAWS) for each in seeds],
-        "random": [solve(unseen, "random", seed=each, samples=_DRAWS) for each in seeds],
+        "trained": [solve(unseen, "hsdag", seed=each, policy=policy, samples=DRAWS) for each in seeds],
+        "untrained": [solve(unseen, "hsdag", seed=each, policy=rule, samples=DRAWS) for each in seeds],
+        "random": [solve(unseen, "random", seed=each, samples=DRAWS) for each in seeds],
         "heft": [solve(unseen, "heft")],
     }
 
 
 def unseen_phones(setup: Setup) -> pd.DataFrame:
-    """Train on the other phones, and take the best of 100 samples. Gaps are medians over the draws' seeds."""
+    """HSDAG trained on the same network's other phones. `unseen_networks` is the harder test."""
     check_setup(setup)
     held_out, steps = list(setup.phones)[: setup.scale.held_out], setup.scale.training_steps
     jobs = [

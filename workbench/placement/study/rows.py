@@ -18,12 +18,17 @@ LABELS = {
     "HOPE's own plan": "HOPE's own plan",
     "heft": "HEFT",
     "hsdag": "HSDAG, improved",
+    "beam": "beam",
     "annealing": "annealing",
     "auto": "auto",
     "exact": "exact",
 }
 AT_ONCE, BEST_SINGLE = "auto, devices at once", "best single device"
-OUR_NAMES = frozenset({*METHODS, *LABELS, *LABELS.values(), AT_ONCE, BEST_SINGLE})
+TIED = {"Placeto, weights tied": "placeto", "RNN placer, weights tied": "rnn"}  # each to its reader
+BEAM, BEAM_CONTROL, EQUAL_TIME = "beam", "beam, no network", "annealing, equal time"
+HSDAG, HSDAG_CONTROL = "HSDAG, trained", "HSDAG, no network"
+_OTHERS = (AT_ONCE, BEST_SINGLE, *TIED, BEAM_CONTROL, EQUAL_TIME, HSDAG, HSDAG_CONTROL)
+OUR_NAMES = frozenset({*METHODS, *LABELS, *LABELS.values(), *_OTHERS})
 
 
 def checked_table(name: str, table: pd.DataFrame, *columns: str) -> pd.DataFrame:

@@ -5,7 +5,7 @@ import multiprocessing
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,19 +15,12 @@ from workbench.core.checks import of_type, one_of, whole_number
 from workbench.core.machine import usable_cores
 from workbench.core.progress import progress
 from workbench.core.rivals import OK, Rivals, attempt, load_rivals
-from workbench.placement import Device, Plan, Problem, generate, load, profile, solve
+from workbench.placement import Plan, Problem, generate, load, solve
 from workbench.placement.search.user_method import Place, parameters_of, takes_samples
 from workbench.placement.study.networks import BERT, INCEPTION, MINIATURE, RESNET, Network, network
 from workbench.placement.study.rows import OUR_NAMES
 
 PHONES = ("redmi", "vivo_z3", "oneplus5t", "huawei_p40")
-# The paper's machine, at single-precision data-sheet peaks as we recall them. The latencies are assumptions.
-DESCRIBED = (
-    Device("cpu", gflops=819.2, memory_gb_per_s=76.8, launch_us=1, memory_gb=64),  # Core i9-12900K
-    Device(  # Data Center GPU Flex 170, on PCIe 4.0 x16
-        "gpu", gflops=16_800, memory_gb_per_s=576, link_gb_per_s=31.5, link_us=10, launch_us=10, memory_gb=16
-    ),
-)
 _MOST_WORKERS = 8
 
 
@@ -38,8 +31,13 @@ class Scale:
     held_out: int  # how many of the phones are, in turn, kept from a policy's training
     seeds: int
     samples: int  # for random search and the learned methods on a phone
-    paper_samples: int  # for the paper's recipe there and in the ablation; each costs 100 times as much
-    table_samples: int  # for all of them, in the paper's latency table
+    paper_samples: int  # for the paper's recipe there; each costs 100 times as much
+    table_samples: int  # for all of them, in the paper's tables
+    all_machines: int  # how many of the fitted machines get an optimum
+    machines: int  # and how many get every method
+    ablated_machines: int  # and the ablation, on networks other than Inception-V3
+    unseen: int  # how many of the split's test problems
+    yardstick_effort: float  # of the searches for their best plans, in units of `auto`'s
     time_limit_s: float  # for a rival that takes one
     training_steps: int
     networks: tuple[str, ...]
@@ -58,6 +56,11 @@ _SCALES = (
         samples=100,
         paper_samples=21,
         table_samples=21,
+        all_machines=2,
+        machines=1,
+        ablated_machines=1,
+        unseen=1,
+        yardstick_effort=0.1,
         time_limit_s=0.5,
         training_steps=3,
         networks=(MINIATURE,),
@@ -73,9 +76,14 @@ _SCALES = (
         seeds=2,
         samples=3000,
         paper_samples=60,
-        table_samples=100,
+        table_samples=41,
+        all_machines=10,
+        machines=1,
+        ablated_machines=1,
+        unseen=2,
+        yardstick_effort=0.5,
         time_limit_s=2,
-        training_steps=300,
+        training_steps=100,
         networks=(INCEPTION, RESNET),
         deployed=(RESNET,),
         wide=PHONES[:1],
@@ -90,13 +98,18 @@ _SCALES = (
         samples=20_000,
         paper_samples=2000,
         table_samples=2000,
-        time_limit_s=60,
+        all_machines=100,
+        machines=6,
+        ablated_machines=2,
+        unseen=6,
+        yardstick_effort=4,
+        time_limit_s=15,
         training_steps=1500,
         networks=(INCEPTION, RESNET, BERT),
         deployed=(INCEPTION, RESNET, BERT),
         wide=PHONES,
         largest=(10_000, 8),
-        rounds=15,
+        rounds=31,
     ),
 )
 
@@ -126,6 +139,7 @@ class Setup:
     input: str  # of the phones: real or generated
     phones: dict[str, Problem]
     rivals: dict[str, Place] = field(default_factory=dict)
+    kept: dict[str, Any] = field(default_factory=dict, init=False, compare=False)  # what several tables share
 
     @property
     def first_seed(self) -> int:
@@ -152,14 +166,6 @@ class Setup:
     def networks(self) -> dict[str, Network]:
         names = progress(self.scale.networks, "exporting")
         return {name: network(name, pretrained=self.scale.name == "paper") for name in names}
-
-    @cached_property
-    def described(self) -> dict[str, Problem]:
-        """The networks on the paper's machine. As there, its devices run in turn."""
-        return {
-            name: replace(profile(each.model, each.inputs, DESCRIBED), objective="sequential", source=None)
-            for name, each in self.networks.items()
-        }
 
     def side_by_side(
         self, function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]], description: str
@@ -207,6 +213,7 @@ def _warm_up() -> None:
     problem = generate(8)
     solve(problem, "exact")
     solve(problem, "exact", "throughput")
+    solve(problem, "beam")
     solve(problem, "hsdag", samples=8)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from workbench.core.errors import WorkbenchError
+from workbench.core.timing import geomean
 from workbench.placement.study.rows import (
     LABELS,
     OUR_NAMES,
@@ -76,13 +77,63 @@ def latency(by_method: pd.DataFrame) -> pd.DataFrame:
     """The paper's Table 2, from `latency_by_method`: each method's latency and gains on each network."""
     by_method = checked_table("by_method", by_method, "network", "method")
     shown = by_method.drop(columns=["search_s", "published_search_s"], errors="ignore")
-    return shown.replace({"method": LABELS}).round({"gain_over_cpu_pct": 2, "gain_over_best_single_pct": 2})
+    place = {method: i for i, method in enumerate(in_order(shown.method))}
+    shown = pd.concat(
+        [
+            rows.sort_values("method", key=lambda m: m.map(place))
+            for _, rows in shown.groupby("network", sort=False)
+        ],
+        ignore_index=True,
+    )
+    return shown.replace({"method": LABELS}).round({name: 2 for name in shown if name.endswith("_pct")})
 
 
 def search_times(by_method: pd.DataFrame) -> pd.DataFrame:
-    """The paper's Table 5. Ours score samples in a simulator; the paper's ran each on the hardware."""
+    """The paper's Table 5. Ours ask a simulator and the paper's ran each sample, so they do not compare."""
     columns = ["network", "method", "published_search_s", "search_s", "samples"]
     by_method = checked_table("by_method", by_method, *columns)
     searched = (by_method.samples > 0) | (by_method.method == "exact") | ~by_method.method.isin(OUR_NAMES)
     table = by_method[columns].assign(kind="measured", status=with_status(by_method).status)
     return table[searched].replace({"method": LABELS}).reset_index(drop=True)
+
+
+def reach(optima: pd.DataFrame) -> pd.DataFrame:
+    """From `best_possible`: each network's largest gains, and on how many machines they reach the paper's."""
+    optima = checked_table(
+        "optima", optima, "network", "published_pct", "in_turn_pct", "at_once_pct", "misfit_pct"
+    )
+    table = (
+        optima.assign(reaches=optima.in_turn_pct >= optima.published_pct)
+        .groupby("network", sort=False)
+        .agg(
+            published_pct=("published_pct", "first"),
+            optimum_pct=("in_turn_pct", "median"),
+            low_pct=("in_turn_pct", "min"),
+            high_pct=("in_turn_pct", "max"),
+            machines_that_reach_it=("reaches", "sum"),
+            machines=("reaches", "size"),
+            at_once_pct=("at_once_pct", "median"),
+            worst_misfit_pct=("misfit_pct", "max"),
+        )
+    )
+    return table.reset_index().round(2).assign(kind="simulated")
+
+
+def unseen_summary(unseen: pd.DataFrame) -> pd.DataFrame:
+    """From `unseen_networks`: each method's geometric mean of the gaps and the times, and its worst gap."""
+    unseen = with_status(checked_table("unseen", unseen, "method", "gap_pct", "search_s", "auto_s", "input"))
+    rows = [
+        {
+            "method": LABELS.get(method, method),
+            "gap_pct": 100 * (geomean(1 + runs.gap_pct / 100) - 1),
+            "worst_pct": runs.gap_pct.max(skipna=False),
+            "search_s": geomean(runs.search_s),
+            "auto_s": geomean(runs.auto_s),
+            "problems": len(runs),
+            "input": runs.input.iloc[0],
+            "kind": "simulated",
+            "status": summed_status(runs.status),
+        }
+        for method, runs in unseen.groupby("method", sort=False)
+    ]
+    return pd.DataFrame(rows).round(3)

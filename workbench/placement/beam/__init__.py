@@ -1,0 +1,1 @@
+"""Beam search with a learned guide: the policy that ships with the package."""

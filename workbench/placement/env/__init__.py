@@ -1,0 +1,1 @@
+"""Placement as a Gymnasium environment."""
