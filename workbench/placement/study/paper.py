@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.core.progress import progress
-from workbench.placement import Problem, solve
+from workbench.placement import Problem, evaluate, solve
 from workbench.placement.learning.coarsening import coarsen
 from workbench.placement.learning.features import PAPER_FEATURES
 from workbench.placement.study.machines import DEVICES, machines, problem_on
@@ -61,7 +61,7 @@ def best_possible(setup: Setup) -> pd.DataFrame:
     """What any placement can gain over the best single device, with a row for each network and machine.
 
     `in_turn_pct` is a minimum cut's gain, so no method can do better in the paper's setting. `at_once_pct`
-    is what `beam` gains if the devices may run at once. `misfit_pct` is the larger single-device error.
+    is what that plan or `beam`'s gains if the devices may run at once. `misfit_pct` is the fit's error.
     """
     check_setup(setup)
     rows = []
@@ -71,7 +71,9 @@ def best_possible(setup: Setup) -> pd.DataFrame:
         )  # no plan gains by parting a weight from its reader
         singles_ms = problem.cost_ms.sum(axis=0)
         published_ms = [published_value("latency", device, name) for device in DEVICES]
-        plans = solve(problem, "exact"), solve(problem, "beam", "makespan")
+        in_turn = solve(problem, "exact")
+        at_once = solve(problem, "beam", "makespan"), evaluate(problem, in_turn, "makespan")
+        plans = in_turn, min(at_once, key=lambda plan: plan.cost_ms)
         rows.append(
             (
                 name,
