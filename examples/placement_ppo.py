@@ -38,8 +38,15 @@ class Scored(VecEnv):
     close = set_attr = env_method = env_is_wrapped = lambda *_, **__: None  # PPO needs none of them
 
 
-def ppo(problem: placement.Problem, seed: int, samples: int, contiguous: bool, score: Callable) -> None:
-    """It learns until `score` ends the search, which then returns the best episode."""
+def ppo(
+    problem: placement.Problem,
+    seed: int,
+    samples: int,
+    contiguous: bool,
+    score: Callable,
+    time_limit_s: float,
+) -> None:
+    """It learns until the samples or the time are spent. `score` then ends it with the best episode."""
     count = min(256, max(4, samples // 16))
     env = placement.PlacementEnv.vector(
         problem, count, observation="local", contiguous=contiguous, autoreset="same step"

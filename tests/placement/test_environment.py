@@ -98,9 +98,37 @@ def test_a_wrapper_and_a_batch_of_graphs():
     env.reset()
     for _ in range(6):
         batch, *_, info = env.step(torch.tensor([0, 1, 1]))
+    assert batch[0].x[:, -3].all() and batch[2].x[:, -2].all() and batch[1].state.shape[0] == 1
     assert batch.num_graphs == 3 and batch in env.observation_space
     assert -info["episode"]["r"] * env.unwrapped.unit_ms == pytest.approx(info["cost_ms"])
     assert placement.evaluate(problem, info["device"], order=info["order"]) == pytest.approx(info["cost_ms"])
+
+
+def test_only_the_masked_environments_are_reset():
+    env = placement.PlacementEnv.vector(placement.generate(6), 2)
+    first = env.reset()[0]
+    second = env.step([0, 0])[0]
+    np.testing.assert_equal(
+        env.reset(options={"reset_mask": np.array([True, False])})[0], [first[0], second[1]]
+    )
+
+
+def test_score_takes_what_evaluate_does():
+    problem = placement.generate(12)
+    plan, in_file_order = placement.solve(problem, "exact"), np.arange(12)
+    cases = [
+        (plan, None),
+        (plan, in_file_order),
+        ([plan, plan.device_of], None),
+        ([plan] * 2, [in_file_order] * 2),
+    ]
+    found = []
+    placement.solve(
+        problem, lambda problem, seed, score: found.extend(score(*case) for case in cases) or plan
+    )
+    expected = [placement.evaluate(problem, given, order=order) for given, order in cases]
+    np.testing.assert_equal(found, [getattr(each, "cost_ms", each) for each in expected])
+    assert found[0] == found[2][0] < found[1] == found[3][1]
 
 
 def test_a_copy_goes_its_own_way():

@@ -35,7 +35,7 @@ def test_openvino_runs_the_plan_on_two_devices(placed, tmp_path):
     loaded = core.read_model(folder / "model.xml")
     for node in loaded.get_ops():
         node.get_rt_info()["affinity"] = saved["affinity"][node.get_friendly_name()]
-    compiled = core.compile_model(loaded, saved["device"], {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = core.compile_model(loaded, saved["device"], saved["config"])
     assert set(compiled.get_property("EXECUTION_DEVICES")) == {"CPU", "CPU2"}
     np.testing.assert_allclose(compiled(x.numpy())[0], model(x).detach(), atol=1e-4)
 
@@ -87,6 +87,24 @@ def test_a_saved_plan_for_an_onnx_file_needs_no_inputs(tmp_path, runtime):
     folder = placement.export(tmp_path / "m.onnx", tmp_path / "plan.json", tmp_path / "a" / "b", runtime)
     path = folder / ("model.xml" if runtime == "openvino" else "model.onnx")
     assert openvino.Core().compile_model(path, "CPU")({"x": np.zeros(5, np.float32)})["z"].tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("runtime", ["openvino", pytest.param("onnxruntime", marks=assigns_layers)])
+def test_inputs_keep_their_places_and_weights_their_width(tmp_path, runtime):
+    text = """g (float[2] unread, float[64] a, float[64] b) => (float[64] y) {
+        scale = Constant <value = float {0.5}> ()
+        wide = DequantizeLinear(w, scale)  r = Relu(b)  d = Sub(a, r)  y = MatMul(d, wide) }"""
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]>{text}')
+    model.graph.initializer.append(onnx.numpy_helper.from_array(2 * np.eye(64, dtype=np.int8), "w"))
+    inputs = np.zeros(2, np.float32), np.full(64, 5, np.float32), np.ones(64, np.float32)
+    plan = placement.solve(placement.profile(model, inputs, DEVICES[:1]))
+    folder = placement.export(model, plan, tmp_path, runtime)
+    assert sum(file.stat().st_size for file in folder.glob("*.bin")) < 5000
+    if runtime == "openvino":
+        y = openvino.Core().compile_model(folder / "model.xml", "CPU")(list(inputs))[0]
+        assert y == pytest.approx(4, rel=0.01)
+    else:
+        assert [x.name for x in onnx.load(folder / "model.onnx").graph.input] == ["unread", "a", "b"]
 
 
 def test_what_cannot_be_exported_is_named_and_leaves_nothing(placed, tmp_path, monkeypatch):

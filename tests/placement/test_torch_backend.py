@@ -130,10 +130,46 @@ class Noisy(nn.Module):
         return x + torch.rand(3)
 
 
+class Conditional(nn.Module):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)).exp()
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return x + self.calls
+
+
+@pytest.mark.slow
+def test_both_sides_of_a_branch_run():
+    model, x = Conditional(), torch.ones(3)
+    plan = alternating(placement.profile(model, x, ["torch", GPU], probes=0))
+    deployed = placement.deploy(model, plan, backends={"gpu": "torch"}, rounds=1)
+    torch.testing.assert_close([deployed(x), deployed(-x)], [x.sin().exp(), x.cos().exp()])
+
+
+def test_an_output_that_is_a_weight_is_the_callers_own():
+    class Telling(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.relu_()), self.weight[0]
+
+    model, x = Telling(3, 3), torch.ones(3)
+    with pytest.warns(UserWarning, match="writes to an input"):
+        deployed = placement.deploy(model, placement.solve(placement.profile(model, x, ["torch"])), rounds=1)
+    deployed(x)[1].zero_()
+    torch.testing.assert_close(deployed(x), model(x))
+
+
 def test_what_cannot_be_done_is_named(capfd):
     x = torch.ones(3)
     for model, devices, message in [
         (Branching(), ["torch"], "torch.cond"),
+        (Counting(), ["torch"], "updates its buffer 'calls'"),
         (nn.ReLU(), ["torch", "openvino"], "cannot have both"),
         ("model.onnx", ["torch"], "take a torch module"),
         (nn.ReLU(), ["torch:tpu"], "Unknown back end"),

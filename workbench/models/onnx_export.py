@@ -5,7 +5,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -96,8 +96,8 @@ class Traceable(NamedTuple):
     lines: set[Line]  # at which a value that depends on the inputs passed into Python
 
 
-def traceable(module: nn.Module, call: Call) -> Traceable:
-    """It runs the module once, so that must be ours to change."""
+def traceable(module: nn.Module, call: Call, watch_values: bool = True) -> Traceable:
+    """It runs the module once, so that must be ours to change. `torch.cond` cannot run under the watch."""
     leaves, structure = flattened(call)
 
     def copies() -> tuple[Tensor, ...]:
@@ -108,7 +108,8 @@ def traceable(module: nn.Module, call: Call) -> Traceable:
         return pytree.tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], structure)
 
     args, kwargs = rebuild(tensors := copies())
-    with _blamed(f"{type(module).__name__} does not run on these inputs"), _ValueWatch(tensors) as watch:
+    watch, blame = _ValueWatch(tensors), _blamed(f"{type(module).__name__} does not run on these inputs")
+    with blame, watch if watch_values else nullcontext():
         results, packing = pytree.tree_flatten(module.eval()(*args, **kwargs))
     for result in results:
         if not isinstance(result, Tensor | None):

@@ -7,7 +7,9 @@ import numpy as np
 
 from workbench.core.checks import of_type
 from workbench.core.errors import WorkbenchError
+from workbench.placement.plan import Plan
 from workbench.placement.problem import Problem
+from workbench.placement.simulation import decoded_order
 
 
 def check_names(operators: Sequence[str], given: Collection[str], what: str) -> None:
@@ -36,10 +38,16 @@ def as_arrays(problem: Problem, device_of: Any, order: Any) -> tuple[np.ndarray,
 def as_batch(problem: Problem, placements: Any, order: Any) -> tuple[np.ndarray, np.ndarray | None, bool]:
     """Rows of devices and of orders, and whether a batch was given. One order may serve a whole batch."""
     count = len(problem.operators)
-    if isinstance(placements, Mapping):
+    if isinstance(placements, Plan):
+        devices = _numbers_of(problem, placements.device_of)
+        order = order if order is not None and np.size(order) else placements.order or None
+    elif isinstance(placements, Mapping):
         devices = _numbers_of(problem, placements)
-    elif isinstance(placements, list | tuple) and any(isinstance(each, Mapping) for each in placements):
-        devices = np.stack([as_arrays(problem, each, None)[0] for each in placements])
+    elif isinstance(placements, list | tuple) and any(isinstance(x, Mapping | Plan) for x in placements):
+        rows_given = [as_arrays(problem, each, None) for each in placements]
+        devices = np.stack([device for device, _ in rows_given])
+        if order is None and any(own is not None for _, own in rows_given):
+            order = [decoded_order(problem, device) if own is None else own for device, own in rows_given]
     else:
         devices = _table_of("device", placements, count, len(problem.devices))
     rows = np.atleast_2d(devices)

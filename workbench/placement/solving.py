@@ -17,7 +17,7 @@ from workbench.core.rivals import WrongAnswerError, name_of
 from workbench.placement import simulation
 from workbench.placement.exact import bounds
 from workbench.placement.exact.packing import packed
-from workbench.placement.names import as_arrays, as_batch, by_name
+from workbench.placement.names import as_batch, by_name
 from workbench.placement.plan import Plan
 from workbench.placement.problem import OBJECTIVES, Problem
 from workbench.placement.search import user_method
@@ -161,31 +161,16 @@ def evaluate(problem: Problem, device_of: Any, objective: str | None = None, ord
         >>> placement.evaluate(problem, [[0] * 12, [1] * 12]).round(1).tolist()
         [20.1, 17.7]
     """
-    if isinstance(device_of, list | tuple) and any(isinstance(each, Plan) for each in device_of):
-        return np.concatenate([_batch_of_one(problem, each, objective, order) for each in device_of])
-    device_of, objective, order = _unpacked(problem, device_of, objective, order)
+    first = device_of[0] if isinstance(device_of, list | tuple) and device_of else device_of
+    objective = checked_objective(
+        problem, objective or (first.objective if isinstance(first, Plan) else None)
+    )
     devices, orders, is_batch = as_batch(problem, device_of, order)
     if is_batch:
         return simulation.batch_cost_ms(problem, objective, devices, orders)
     return _scored(
         Task(problem, objective), Found(devices[0], None if orders is None else orders[0]), "given"
     )
-
-
-def _unpacked(problem: Problem, given: Any, objective: str | None, order: Any) -> tuple[Any, str, Any]:
-    if isinstance(given, Plan):
-        has_order = order is not None and np.size(order) > 0
-        given, objective, order = (
-            given.device_of,
-            objective or given.objective,
-            order if has_order else given.order,
-        )
-    return given, checked_objective(problem, objective), order
-
-
-def _batch_of_one(problem: Problem, given: Any, objective: str | None, order: Any) -> np.ndarray:
-    given, objective, order = _unpacked(problem, given, objective, order)
-    return evaluate(problem, as_arrays(problem, given, None)[0][None], objective, order)
 
 
 def checked_objective(problem: Problem, objective: str | None) -> str:

@@ -137,7 +137,10 @@ class VectorPlacementEnv(VectorEnv):
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         super().reset(seed=seed)
-        self._episodes.restart(np.arange(self.num_envs))
+        chosen = np.asarray((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
+        if chosen.shape != (self.num_envs,) or chosen.dtype != bool:
+            raise WorkbenchError(f"reset_mask must be an array of {self.num_envs} booleans.")
+        self._episodes.restart(np.flatnonzero(chosen | (not self._started)))
         self._started = True
         return self._observer.of_all(), self._info()
 

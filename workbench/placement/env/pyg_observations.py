@@ -1,5 +1,6 @@
 """The graph as PyG data. It is apart from the other observations because it brings in torch."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -58,12 +59,18 @@ class Pyg(Flat):
     def __init__(self, episodes: Episodes) -> None:
         super().__init__(episodes)
         self._edges = torch.from_numpy(episodes.task.problem.edges.T.copy())
+        self._first_batch: Any = None
 
     def spaces(self) -> tuple[Any, Any]:
         return GraphSpace(self.of_each()[0]), GraphSpace(self.of_all())
 
     def of_all(self) -> Any:
-        return Batch.from_data_list(self.of_each())
+        if self._first_batch is None:  # joining graphs is slow, and only two of their tensors ever change
+            self._first_batch = Batch.from_data_list(self.of_each())
+        batch, rows = copy.copy(self._first_batch), torch.from_numpy(super().of_all())
+        batch.state, nodes = rows.tensor_split([self.episodes.state_width], dim=1)
+        batch.x, batch.edge_index = nodes.reshape(-1, self.episodes.node_width), batch.edge_index.clone()
+        return batch
 
     def of_each(self) -> Any:
         rows, width = torch.from_numpy(super().of_all()), self.episodes.state_width

@@ -65,6 +65,14 @@ class Backend:
         """One of its outputs, as another back end can read it."""
         return value
 
+    def from_host(self, value: Any) -> Any:
+        return value
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether values stay on its device between calls, so that a call's time holds no transfer."""
+        return False
+
     def link(self) -> Device:
         """A call that only passes over a tensor takes the least that a cut adds: half in, and half out."""
         with tempfile.TemporaryDirectory(prefix="workbench-placement-") as folder:

@@ -118,6 +118,8 @@ class _Bench:
         amounts = np.array([self._ends(device) @ self._amounts for device in devices])
         rates = _rates(amounts / measured_ms[:, None], extra_ms / measured_ms)
         misfit = np.abs((amounts @ rates - extra_ms) / measured_ms).max()
+        if len(devices) <= len(rates):  # the fit is then exact, and says nothing of its own error
+            misfit = max(misfit, np.abs(extra_ms / measured_ms).max())
         charge_ms = np.outer(self._amounts @ rates, np.isin(columns, self._real))
         kernels = problem.kernels
         if kernels is not None and problem is not self.problem:
@@ -142,8 +144,9 @@ class _Bench:
         by_round = np.exp(np.log(ratios).mean(axis=0))
         level = float(np.median(by_round))
         middle, low, high = np.array([median_interval(row / by_round) for row in ratios]).T
+        doubts = np.where(np.isnan(low), np.ptp(ratios / by_round, axis=1), high - low)
         scale = dict.fromkeys(self._real, level) | dict(zip(self._wholes, level * middle, strict=True))
-        return scale, np.split(by_round / level, len(self._timed)), float(np.nan_to_num(high - low).max())
+        return scale, np.split(by_round / level, len(self._timed)), float(doubts.max())
 
     def _ends(self, device: np.ndarray) -> np.ndarray:
         """By tensor: how many devices it leaves or enters."""

@@ -135,11 +135,21 @@ class OnnxModel:
                 )
         model = self._extract(sorted(inside), inputs, outputs, self.types)
         if tagged:
-            for v, node in zip(sorted(inside), model.graph.node[-len(inside) :], strict=True):
-                node.name = tag(v)
-            tags = {value: f"{tag(v)}{k}" for v in inside for k, value in enumerate(self.operators[v].makes)}
-            onnx_files.rename(model.graph, tags)
+            self._tag(model, sorted(inside))
         return self._write(model, inputs, outputs)
+
+    def whole(self, tagged: bool = False) -> Piece:
+        """With the inputs and the outputs as the user's model lists them, read or not."""
+        model = self._extract(range(len(self.operators)), list(self.inputs), self.outputs, self.types)
+        if tagged:
+            self._tag(model, range(len(self.operators)))
+        return self._write(model, list(self.inputs), self.outputs)
+
+    def _tag(self, model: Any, operators: Sequence[int]) -> None:
+        for v, node in zip(operators, model.graph.node[-len(operators) :], strict=True):
+            node.name = tag(v)
+        tags = {value: f"{tag(v)}{k}" for v in operators for k, value in enumerate(self.operators[v].makes)}
+        onnx_files.rename(model.graph, tags)
 
     def shapes(self, feeds: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         """The shape of each tensor for these inputs. Those that inference leaves open are found by a run."""

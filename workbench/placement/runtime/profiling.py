@@ -50,9 +50,11 @@ def profile(
     facts = export.facts(feeds)
     cost_ms, kernels = _measure(export, feeds, real, facts, repeats, rtol)
     links = [device if isinstance(device, Device) else device.link() for device in devices]
-    for device in devices:
+    for device, link in zip(devices, links, strict=True):
         if isinstance(device, Device):
-            cost_ms[device.name] = _estimate(model, facts, device)
+            cost_ms[device.name] = _estimate(facts, device)
+        if isinstance(device, Device) or device.has_own_memory:
+            cost_ms[device.name] += _boundary_ms(model, facts, link)
     group = graphs.components(len(model.names), facts.inseparable)
     operators = [
         Operator(
@@ -83,19 +85,21 @@ def profile(
     return replace(problem, kernels=kernels, source=Profiled(source, calls, {b.name: b for b in real}, sizes))
 
 
-def _estimate(model: Any, facts: Facts, device: Device) -> np.ndarray:
-    """Inputs start on the host and outputs end there. Their first reader, or their maker, pays."""
+def _estimate(facts: Facts, device: Device) -> np.ndarray:
     types = set().union(*facts.inner_types)
     for kind in set(device.unsupported) - types - facts.possible_types:
         raise unknown_name(f"operator type for {device.name!r}", kind, sorted(types))
+    supported = [inner.isdisjoint(device.unsupported) for inner in facts.inner_types]
+    return np.where(supported, [device.operator_ms(*work[:2]) for work in facts.work], math.inf)
+
+
+def _boundary_ms(model: Any, facts: Facts, link: Device) -> np.ndarray:
+    """Inputs start on the host and outputs end there. Their first reader, or their maker, pays."""
     cost_ms, crossing = np.empty(len(facts.work)), {*model.inputs, *model.outputs} & facts.size_bytes.keys()
-    for v, work in enumerate(facts.work):
-        own = crossing.intersection(facts.touches[v])
+    for v, touched in enumerate(facts.touches):
+        own = crossing.intersection(touched)
         crossing -= own
-        cost_ms[v] = device.operator_ms(*work[:2])
-        cost_ms[v] += sum(device.transfer_ms(facts.size_bytes[value]) for value in sorted(own))
-        if not facts.inner_types[v].isdisjoint(device.unsupported):
-            cost_ms[v] = math.inf
+        cost_ms[v] = sum(link.transfer_ms(facts.size_bytes[value]) for value in sorted(own))
     return cost_ms
 
 
@@ -114,7 +118,13 @@ def _measure(
     parts = {backend.name: _supported_parts(export, backend, values, repeats) for backend in real}
     if rtol is not None and not model.random:
         _drop_the_wrong(export, feeds, parts, rtol)
-    runs = {f"{name} {i}": partial(part.run, values) for name in parts for i, part in enumerate(parts[name])}
+    runs = {
+        f"{name} {i}": partial(
+            part.run, {x: part.run.backend.from_host(values[x]) for x in part.run.piece.inputs}
+        )
+        for name in parts
+        for i, part in enumerate(parts[name])
+    }
     walls_ms = iter(compare(runs, check=False, rounds=repeats).median_ms if runs else ())
     weights = np.array([_TYPICAL.operator_ms(*each[:2]) for each in work])
     cost_ms, rows = {name: np.full(len(work), math.inf) for name in parts}, []

@@ -1,7 +1,6 @@
 """Running a placed model, segment by segment."""
 
 import threading
-from collections import ChainMap
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -61,13 +60,15 @@ class Runner:
         return Runner(model, [backend], np.zeros(count, np.int64), np.arange(count))
 
     def __call__(self, feeds: dict[str, Any]) -> list[Any]:
-        on_host, on_device = dict(feeds), {d: dict[str, Any]() for d in self._devices}
+        results, on_host, on_device = dict(feeds), dict(feeds), {d: dict[str, Any]() for d in self._devices}
 
         def run(piece: Any, d: int, needs: Sequence[Future[None]] = ()) -> None:
             for future in needs:
                 future.result()
-            for name, value in zip(piece.piece.outputs, piece(ChainMap(on_device[d], on_host)), strict=True):
-                on_device[d][name] = value
+            own = on_device[d]
+            own |= {x: piece.backend.from_host(on_host[x]) for x in piece.piece.inputs if x not in own}
+            for name, value in zip(piece.piece.outputs, piece(own), strict=True):
+                own[name] = results[name] = value
                 if name in self._leaving:
                     on_host[name] = piece.backend.to_host(value)
 
@@ -82,6 +83,5 @@ class Runner:
                 wait(futures)
                 for future in futures:
                     future.result()
-            values = ChainMap(*on_device.values(), on_host)
-            outputs = (values[name] for name in self._model.outputs)
+            outputs = (results[name] for name in self._model.outputs)
             return [output.copy() if isinstance(output, np.ndarray) else output for output in outputs]

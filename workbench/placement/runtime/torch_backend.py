@@ -43,6 +43,13 @@ class TorchBackend(Backend):
     def to_host(self, value: Any) -> Any:
         return _moved(value, torch.device("cpu"))
 
+    def from_host(self, value: Any) -> Any:
+        return _moved(value, self.target)
+
+    @property
+    def has_own_memory(self) -> bool:
+        return not self.on_cpu
+
     def link(self) -> Device:
         """The mean of a copy to the device and of one back. On the CPU a tensor stays where it is."""
         times_ms = []
@@ -57,12 +64,9 @@ class TorchBackend(Backend):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """In float32 proper: by default cuDNN would round a convolution's inputs to 10 bits."""
-        threads, rounds = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
+        threads = torch.get_num_threads()
         if self.on_cpu:
             torch.set_num_threads(self.threads)
-        else:
-            torch.backends.cudnn.allow_tf32 = False
         try:
             with torch.no_grad():
                 yield
@@ -71,8 +75,6 @@ class TorchBackend(Backend):
         finally:
             if self.on_cpu:
                 torch.set_num_threads(threads)
-            else:
-                torch.backends.cudnn.allow_tf32 = rounds
 
 
 class _Clock:

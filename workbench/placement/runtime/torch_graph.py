@@ -2,6 +2,7 @@
 
 import io
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stderr
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ class TorchGraph:
     def __init__(self, module: nn.Module, call: Call) -> None:
         self.name = type(module).__name__
         with exporting():
-            flat, copies, self.pack, _ = traceable(module, call)
+            flat, copies, self.pack, _ = traceable(module, call, watch_values=False)
             program = _exported(flat, copies(), self.name)
         self._root, nodes = program.graph_module, list(program.graph.nodes)
         stored = {**program.state_dict, **program.constants}
@@ -63,6 +64,7 @@ class TorchGraph:
         self.random: list[str] = []
         for node in _live(nodes, self._results):
             self._add(node)
+        self._check_is_stateless(program.graph_signature)
         if not self.operators:
             raise WorkbenchError(f"{self.name} has no operator between its inputs and its outputs.")
         self.names = [own[0].name for own in self.operators]
@@ -72,6 +74,23 @@ class TorchGraph:
                 self.readers.get(source.name, []).append(v)
         pairs = [(self.maker[value], v) for value, readers in self.readers.items() for v in readers]
         self.edges = graphs.distinct_edges(np.array(pairs))
+
+    def _check_is_stateless(self, signature: Any) -> None:
+        """The functional graph returns what the module would write, and nothing here writes it back."""
+        used = {
+            *self._results,
+            *(x for n in _live([*self._nodes.values()], self._results) for x in n.all_input_nodes),
+        }
+        for name, buffer in signature.inputs_to_buffers.items():
+            if buffer in signature.buffers_to_mutate.values() and self._nodes[name] in used:
+                raise WorkbenchError(
+                    f"{self.name} updates its buffer {buffer.removeprefix('model.')!r} in each call, and a "
+                    "plan keeps no state. Pass that value in and return the new one."
+                )
+        if signature.user_inputs_to_mutate:
+            warnings.warn(
+                f"{self.name} writes to an input; a plan leaves the caller's as it was.", stacklevel=2
+            )
 
     def _add(self, node: fx.Node) -> None:
         sources, is_random = node.all_input_nodes, _is_random(node)

@@ -89,7 +89,11 @@ class ExportedSource(TorchSource):
 
     def _export(self, call: Call, tensors: list[Tensor]) -> Export:
         graph, home = TorchGraph(self.module, call), tensors[0].device if tensors else "cpu"
+        # Outputs are copied, since one may be a weight or a view of one.
         reference = TorchBackend("torch:cpu", usable_cores())
         return Export(
-            graph, graph.facts, reference, lambda outputs: graph.pack([y.to(home) for y in outputs])
+            graph,
+            graph.facts,
+            reference,
+            lambda outputs: graph.pack([y.detach().to(home, copy=True) for y in outputs]),
         )

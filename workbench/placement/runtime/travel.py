@@ -19,7 +19,6 @@ from workbench.placement.runtime import onnx_files
 from workbench.placement.runtime.fusion import TAG, tagged_in
 from workbench.placement.runtime.onnx_model import OnnxModel
 
-_COPIED_BYTES = 2**20
 RUNTIMES = ("openvino", "onnxruntime")
 _ASSIGNMENT, _RECORD = "session.layer_assignment_settings", "session.record_ep_graph_assignment_info"
 # ONNX Runtime's word for the device of each provider. It has one provider of a kind in a session.
@@ -48,8 +47,7 @@ def for_openvino(model: OnnxModel, targets: list[str], folder: Path, feeds: Any)
     """
     openvino = require("openvino", "placement")
     core = openvino.Core()  # our own, since stand-ins are registered with it
-    piece = model.piece(range(len(targets)), model.outputs, tagged=True)
-    converted = core.read_model(str(piece.path))
+    converted = _with_all_inputs(core.read_model(str(model.whole(tagged=True).path)), model)
     _with_private_constants(converted)
     nodes = converted.get_ordered_ops()
     owner = _owners(nodes)
@@ -60,32 +58,53 @@ def for_openvino(model: OnnxModel, targets: list[str], folder: Path, feeds: Any)
         port.get_tensor().set_names({name})
     openvino.save_model(converted, str(folder / "model.xml"), compress_to_fp16=False)
     affinity = {node.get_friendly_name(): targets[owner[node.get_name()]] for node in nodes}
+    config = {"INFERENCE_PRECISION_HINT": "f32"}  # as it was profiled; left alone, OpenVINO lowers it
     devices = sorted(set(targets), key=lambda name: (name == "CPU", name))
-    _write(folder, "openvino", device=f"HETERO:{','.join(devices)}", affinity=affinity)
+    _write(folder, "openvino", device=f"HETERO:{','.join(devices)}", config=config, affinity=affinity)
 
     saved, loaded = _read(folder), core.read_model(str(folder / "model.xml"))
     here = {name: name if _starts(core, name) else _stand_in(core, i) for i, name in enumerate(devices)}
     _warn_of([name for name in devices if here[name] != name])
     for node in loaded.get_ops():
         node.get_rt_info()["affinity"] = here[saved["affinity"][node.get_friendly_name()]]
-    exact = {"INFERENCE_PRECISION_HINT": "f32"}
-    compiled = core.compile_model(loaded, f"HETERO:{','.join(dict.fromkeys(here.values()))}", exact)
+    compiled = core.compile_model(loaded, f"HETERO:{','.join(dict.fromkeys(here.values()))}", saved["config"])
     if feeds is None:
         return None
-    results = compiled(
-        {name: feeds[name] for port in loaded.inputs for name in port.get_names() & feeds.keys()}
-    )
+    results = compiled([feeds[name] for name in model.inputs])
     return [results[i] for i in range(len(model.outputs))]
+
+
+def _with_all_inputs(converted: Any, model: OnnxModel) -> Any:
+    """OpenVINO drops an input that nothing reads, which would shift the others in a call by place."""
+    openvino, helper = require("openvino", "placement"), require("onnx", "placement").helper
+    ports, parameters = converted.inputs, []
+    if len(ports) == len(model.inputs):
+        return converted
+    for name, declared in model.inputs.items():
+        if port := next((port for port in ports if name in port.get_names()), None):
+            parameters.append(port.get_node())
+            continue
+        kind = declared.type.tensor_type
+        shape = openvino.PartialShape([size.dim_value or -1 for size in kind.shape.dim])
+        element = openvino.Type(helper.tensor_dtype_to_np_dtype(kind.elem_type))
+        parameters.append(openvino.op.Parameter(element, shape))
+        parameters[-1].output(0).get_tensor().set_names({name})
+    return openvino.Model(converted.get_results(), parameters)
 
 
 def _with_private_constants(model: Any) -> None:
     """A constant on another device than its reader would cross on every call, and hide a shape's value."""
     passes = require("openvino.passes", "placement")
+    for node in model.get_ops():
+        if node.get_type_name() == "Convert" and node.get_input_element_type(0).bitwidth < 32:
+            node.get_rt_info()["DisableConstantFolding_0"] = ""  # so that narrow weights stay narrow
     manager = passes.Manager()
     manager.register_pass(passes.ConstantFolding())
     manager.run_passes(model)
     for node in model.get_ops():
-        if node.get_type_name() == "Constant" and node.get_byte_size() <= _COPIED_BYTES:
+        if "DisableConstantFolding_0" in node.get_rt_info():
+            del node.get_rt_info()["DisableConstantFolding_0"]
+        if node.get_type_name() == "Constant":  # the file holds equal ones once
             for reader in list(node.output(0).get_target_inputs())[1:]:
                 reader.replace_source_output(type(node)(node.get_tensor_view()).output(0))
 
@@ -127,10 +146,8 @@ def for_onnxruntime(model: OnnxModel, targets: list[str], folder: Path, feeds: A
     onnx, ort = require("onnx", "placement"), require("onnxruntime", "placement")
     if not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
         raise WorkbenchError(f"ONNX Runtime {ort.__version__} cannot assign layers to devices; upgrade it.")
-    proto = onnx.load(model.piece(range(len(targets)), model.outputs).path, load_external_data=False)
+    proto = onnx.load(model.whole().path, load_external_data=False)
     proto.ir_version = max(proto.ir_version, 10)  # the first in which nodes have metadata
-    unread = model.inputs.keys() - {value.name for value in proto.graph.input}
-    proto.graph.input.extend(model.inputs[name] for name in model.inputs if name in unread)
     target = dict(zip(model.names, targets, strict=True))
     for node in proto.graph.node[-len(targets) :]:
         others = [(entry.key, entry.value) for entry in node.metadata_props if entry.key != "layer_ann"]

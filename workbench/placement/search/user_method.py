@@ -52,8 +52,6 @@ def run(place: Place, task: Task, /, **options: Any) -> Found:
     def score(placements: Any, order: Any = None) -> Any:
         if not scorer.batch(1):
             raise _BudgetSpent
-        if isinstance(placements, Plan):
-            placements, order = placements.device_of, placements.order or None
         devices, orders, is_batch = as_batch(task.problem, placements, order)
         left = scorer.budget - scorer.spent
         cost_ms = scorer.without_repair(devices[:left], None if orders is None else orders[:left])
@@ -80,11 +78,8 @@ def run(place: Place, task: Task, /, **options: Any) -> Found:
             raise WrongAnswerError(f"The method changed problem.{name} in place; change a copy of it.")
     if spent:
         return spent
-    device_of, order = (
-        (answer.device_of, answer.order or None) if isinstance(answer, Plan) else (answer, None)
-    )
     try:
-        return scorer.with_effort(Found(*as_arrays(task.problem, device_of, order)))
+        return scorer.with_effort(Found(*as_arrays(task.problem, answer, None)))
     except WorkbenchError as error:
         raise WrongAnswerError(str(error)) from None
 

@@ -23,6 +23,8 @@ LEFT_OUT = {
     "without structure": ("degrees", "fractal"),
 }
 _PAPERS_ALONE = "the paper's"  # the improved recipe's features, where its ablation starts
+# The best of a small search on these graphs at 2,000 samples, on machines that Table 2 does not use.
+_SETTINGS = {"rnn": {"learning_rate": 0.015, "entropy": 0.1}, "placeto": {"learning_rate": 0.03}}
 Case = tuple[str, int, str, str]  # network, machine, method and features
 
 
@@ -104,7 +106,8 @@ def _job(setup: Setup, case: Case) -> tuple[Problem, str, dict[str, Any]]:
     options: dict[str, Any] = {"seed": setup.first_seed + machine, "samples": setup.scale.table_samples}
     if features != ALL:
         options["features"] = set(PAPER_FEATURES) - set(LEFT_OUT.get(features, ()))
-    return _problem(setup, name, machine, method in TIED), TIED.get(method, method), options
+    problem, method = _problem(setup, name, machine, method in TIED), TIED.get(method, method)
+    return problem, method, options | _SETTINGS.get(method, {})
 
 
 def searches_on_machines(setup: Setup) -> pd.DataFrame:

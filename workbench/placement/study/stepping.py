@@ -31,7 +31,7 @@ def _speeds(problem: Problem, name: str) -> pd.DataFrame:
         "Gymnasium's loop over single ones": SyncVectorEnv(
             [partial(PlacementEnv, problem)] * _SLOW_ENVIRONMENTS
         ),
-        "vector, pyg": PlacementEnv.vector(problem, _SLOW_ENVIRONMENTS, observation="pyg"),
+        "vector, pyg": PlacementEnv.vector(problem, _ENVIRONMENTS, observation="pyg"),
         OURS: PlacementEnv.vector(problem, _ENVIRONMENTS),
         "vector, local": PlacementEnv.vector(problem, _ENVIRONMENTS, observation="local"),
     }

@@ -1,4 +1,4 @@
-"""Trained policies on networks and phones that none of them was trained or tuned on."""
+"""Trained policies on networks and phones that they were not trained on."""
 
 import math
 from collections.abc import Callable
