@@ -29,6 +29,12 @@ def numbered_by_first(labels: np.ndarray) -> np.ndarray:
     return np.argsort(np.argsort(first))[inverse].astype(np.int64)
 
 
+def first_of_each(labels: np.ndarray, order: np.ndarray | None = None) -> np.ndarray:
+    """For each label, the first node that has it: by number, or in `order`."""
+    order = np.arange(len(labels)) if order is None else order
+    return order[np.unique(labels[order], return_index=True)[1]]
+
+
 def components(count: int, edges: np.ndarray, connection: str = "weak") -> np.ndarray:
     return numbered_by_first(csgraph.connected_components(adjacency(count, edges), connection=connection)[1])
 

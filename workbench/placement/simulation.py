@@ -41,7 +41,7 @@ def batch_cost_ms(
     problem: Problem, objective: str, devices: np.ndarray, orders: np.ndarray | None = None
 ) -> np.ndarray:
     """For each row of `devices`, and of `orders`; infinite where `fault` would find one."""
-    leader = np.unique(problem.group, return_index=True)[1][problem.group]
+    leader = graphs.first_of_each(problem.group)[problem.group]
     runs = np.isfinite(problem.cost_ms[np.arange(devices.shape[1]), devices]).all(axis=1)
     runs &= (devices == devices[:, leader]).all(axis=1)
     for d in (
@@ -98,7 +98,7 @@ def fault(problem: Problem, device: np.ndarray, order: np.ndarray | None = None)
     names, everyone = problem.operators, np.arange(len(device))
     for v in np.flatnonzero(np.isinf(problem.cost_ms[everyone, device]))[:1]:
         return f"{problem.devices[device[v]]!r} does not support operator {names[v]!r}"
-    leader = np.unique(problem.group, return_index=True)[1][problem.group]
+    leader = graphs.first_of_each(problem.group)[problem.group]
     for v in np.flatnonzero(device != device[leader])[:1]:
         return f"operators {names[leader[v]]!r} and {names[v]!r} must share a device"
     used = np.bincount(device, problem.operator_bytes, len(problem.devices))

@@ -30,7 +30,7 @@ class Units:
 
     def devices(self, device: np.ndarray) -> np.ndarray:
         """From a device for each operator (in the last axis) to one for each unit: its first operator's."""
-        return np.ascontiguousarray(device[..., np.unique(self.of, return_index=True)[1]])
+        return np.ascontiguousarray(device[..., graphs.first_of_each(self.of)])
 
     def stage_order(self, device: np.ndarray, devices: int) -> np.ndarray | None:
         """The devices in pipeline order, or None if data comes back to one that it has left."""

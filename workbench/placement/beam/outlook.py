@@ -9,7 +9,7 @@ import numpy as np
 from workbench.placement import graphs
 from workbench.placement.kernels.beam import MEASURES, Steps
 from workbench.placement.problem import Problem
-from workbench.placement.search.heft import mean_cost_ms, upward_rank_ms
+from workbench.placement.search.heft import longest_transfer_ms, mean_cost_ms, upward_rank_ms
 
 FEATURES = 8
 _MOST_READY = 6  # to look ahead at
@@ -26,7 +26,7 @@ def outlook_of(problem: Problem) -> Outlook:
     """Operators are taken in HEFT's order."""
     rank_ms, cost_ms = upward_rank_ms(problem), mean_cost_ms(problem)
     order = np.argsort(-rank_ms, kind="stable")
-    first_member = order[np.unique(problem.group[order], return_index=True)[1]][problem.group[order]]
+    first_member = graphs.first_of_each(problem.group, order)[problem.group[order]]
     partner = np.where(first_member == order, -1, first_member)
     ready, live, live_ms = _frontiers(problem, order, rank_ms)
     slot = _slots(problem, order, partner)
@@ -124,9 +124,7 @@ def _prices(cost_ms: np.ndarray) -> np.ndarray:
 
 def _features(problem: Problem, steps: Steps, cost_ms: np.ndarray, left_ms: np.ndarray) -> np.ndarray:
     count, devices = problem.cost_ms.shape
-    transfer_ms = np.zeros(count)
-    np.maximum.at(transfer_ms, problem.producer, (problem.send_ms + problem.receive_ms).mean(axis=1))
-    transfer_ms, tiny_ms = transfer_ms[steps.operator], 0.05 * cost_ms.mean() + 1e-12
+    transfer_ms, tiny_ms = longest_transfer_ms(problem)[steps.operator], 0.05 * cost_ms.mean() + 1e-12
     work_ms = {window: _ahead(cost_ms, window) + tiny_ms for window in (1, _NEAR, _FAR)}
     path_ms = {w: left_ms - left_ms[np.minimum(np.arange(count) + w, count - 1)] + tiny_ms for w in work_ms}
     ratios = [

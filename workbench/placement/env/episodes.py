@@ -10,7 +10,7 @@ from workbench.placement import graphs
 from workbench.placement.kernels import episodes as kernel
 from workbench.placement.kernels.unfinished import empty_schedules
 from workbench.placement.plan import Plan
-from workbench.placement.search.heft import mean_cost_ms, upward_rank_ms
+from workbench.placement.search.heft import longest_transfer_ms, mean_cost_ms, upward_rank_ms
 from workbench.placement.solving import evaluate
 from workbench.placement.task import Task
 
@@ -96,15 +96,13 @@ def _course(task: Task) -> kernel.Course:
     problem, units, count = task.problem, task.units, len(task.problem.operators)
     rank_ms, cost_ms = upward_rank_ms(problem), mean_cost_ms(problem)
     order = np.argsort(-rank_ms if task.objective == "makespan" else units.of, kind="stable")
-    first_of_unit = order[np.unique(units.of[order], return_index=True)[1]]
+    first_of_unit = graphs.first_of_each(units.of, order)
     transfer_ms = problem.send_ms + problem.receive_ms
     unit_ms = float(cost_ms.mean()) or 1.0
-    longest_transfer_ms = np.zeros(count)
-    np.maximum.at(longest_transfer_ms, problem.producer, transfer_ms.mean(axis=1))
     amounts = np.column_stack(
         [
             problem.allowed_cost_ms / unit_ms,
-            longest_transfer_ms / unit_ms,
+            longest_transfer_ms(problem) / unit_ms,
             *(np.bincount(ends, minlength=count) for ends in problem.edges.T[::-1]),
         ]
     )

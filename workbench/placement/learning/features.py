@@ -8,6 +8,7 @@ from scipy.sparse import csgraph
 from workbench.core.checks import one_of
 from workbench.placement import graphs
 from workbench.placement.learning.coarsening import Coarse
+from workbench.placement.search.heft import longest_transfer_ms
 
 PAPER_FEATURES = ("type", "degrees", "shape", "fractal", "position")
 FEATURES = (*PAPER_FEATURES, "cost")
@@ -90,9 +91,7 @@ def of_costs(coarse: Coarse) -> np.ndarray:
     for parent, child in reversed(inner):
         below[parent] = max(below[parent], below[child] + mean_ms[child])
     transfer_ms = np.zeros(coarse.count)
-    np.maximum.at(
-        transfer_ms, coarse.node_of[problem.producer], (problem.send_ms + problem.receive_ms).mean(axis=1)
-    )
+    np.maximum.at(transfer_ms, coarse.node_of, longest_transfer_ms(problem))
     size = graphs.sum_by(coarse.node_of, problem.operator_bytes)
     return np.column_stack(
         [

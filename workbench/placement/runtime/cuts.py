@@ -27,7 +27,7 @@ _SEARCH_S = 2.0
 def split_at(problem: Problem, cuts: np.ndarray, turns: np.ndarray) -> np.ndarray:
     """Runs of operators that take the devices of `turns` in turn, as far as the constraints allow."""
     device = turns[np.searchsorted(cuts, np.arange(len(problem.operators)), side="right") % len(turns)]
-    device = device[np.unique(problem.group, return_index=True)[1]][problem.group]
+    device = device[graphs.first_of_each(problem.group)][problem.group]
     allowed = problem.arrays.group_allowed[problem.group]
     return np.where(allowed[np.arange(len(device)), device], device, allowed.argmax(axis=1))
 

@@ -16,6 +16,13 @@ def mean_cost_ms(problem: Problem) -> np.ndarray:
     return cost_ms.mean(axis=1, where=np.isfinite(cost_ms))
 
 
+def longest_transfer_ms(problem: Problem) -> np.ndarray:
+    """By operator: the longest of its outputs' transfers, each a mean over the devices."""
+    longest_ms = np.zeros(len(problem.operators))
+    np.maximum.at(longest_ms, problem.producer, (problem.send_ms + problem.receive_ms).mean(axis=1))
+    return longest_ms
+
+
 def upward_rank_ms(problem: Problem) -> np.ndarray:
     """The longest path from each operator to the end, at mean costs and mean transfers."""
     transfer_ms = (problem.send_ms + problem.receive_ms).mean(axis=1) * (len(problem.devices) > 1)
