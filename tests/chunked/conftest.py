@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -99,3 +101,27 @@ def eager_to_merge(monkeypatch):
         return CostModel({sample.threads: (10.0, 1e-4 / sample.threads, 0.0) for sample in samples})
 
     monkeypatch.setattr(CostModel, "fit", fit)
+
+
+@pytest.fixture(scope="module")
+def with_head(tmp_path_factory):
+    """Saves a small classifier, with weights large enough for its scores to differ between texts."""
+    import torch
+    import transformers
+
+    from workbench.chunked.study.models import generated_bert
+
+    def save(family="Bert", **options):
+        folder = shutil.copytree(generated_bert(64, 2), tmp_path_factory.mktemp("head") / "model")
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+        config = getattr(transformers, f"{family}Config")(
+            vocab_size=300, initializer_range=0.2, **sizes, **options
+        )
+        torch.manual_seed(0)
+        transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+        tokenizer = "BertTokenizer" if family == "Bert" else "DistilBertTokenizer"
+        settings = {"model_max_length": 512, "tokenizer_class": tokenizer}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        return folder
+
+    return save

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -12,9 +13,10 @@ import psutil
 import pytest
 
 from workbench import WorkbenchError
-from workbench.chunked import Session, prepared
+from workbench.chunked import Session, cache, prepared
 from workbench.chunked.cache import cached_folder
 from workbench.chunked.calibration import Calibration
+from workbench.core.files import sha256_of
 
 
 def entries(cache):
@@ -62,6 +64,22 @@ def test_a_damaged_entry_is_rebuilt(
     Session(path)
     damage(entries(fresh_cache)[0] / name)
     assert_as_onnxruntime(Session(path).prun(None, feeds), path, feeds)
+
+
+def test_a_large_file_is_hashed_again_only_after_a_write_even_one_that_keeps_its_size_and_time(
+    fresh_cache, tmp_path, monkeypatch
+):
+    hashed, path = [], tmp_path / "weights"
+    monkeypatch.setattr(cache, "sha256_of", lambda path: hashed.append(path) or sha256_of(path))
+    monkeypatch.setattr(cache.time, "time_ns", lambda: 2**62)
+    path.write_bytes(bytes(2**21))
+    assert cache.digest(path) == cache.digest(path) == sha256_of(path)
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:
+        flip_bytes(path)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert cache.digest(path) == sha256_of(path)
+    assert len(hashed) == 2
 
 
 def test_a_changed_model_or_runtime_is_prepared_anew(

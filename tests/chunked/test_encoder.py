@@ -21,7 +21,7 @@ from sentence_transformers.sentence_transformer import modules
 from workbench import WorkbenchError
 from workbench.chunked import Encoder
 from workbench.chunked.study.models import WORDS, generated_bert
-from workbench.chunked.text import encoder as encoder_module
+from workbench.chunked.text import model as model_module
 from workbench.chunked.text.fusion import fused_graph
 from workbench.chunked.text.model_files import model_folder
 
@@ -177,8 +177,8 @@ def test_memory_does_not_grow_with_the_stream(bert):
 
 
 def test_progress_counts_the_texts_unless_turned_off(encoder, monkeypatch, capsys):
-    bar, at_once = encoder_module.tqdm, {"delay": 0, "mininterval": 0}
-    monkeypatch.setattr(encoder_module, "tqdm", lambda **options: bar(**options | at_once))
+    bar, at_once = model_module.tqdm, {"delay": 0, "mininterval": 0}
+    monkeypatch.setattr(model_module, "tqdm", lambda **options: bar(**options | at_once))
     encoder.encode(TEXTS, progress=False)
     assert capsys.readouterr().err == ""
     encoder.encode(TEXTS)

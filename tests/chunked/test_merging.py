@@ -1,9 +1,12 @@
 """What `auto` may and may not put in one batch. The costs are rigged so that it merges whatever it may."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import quantize_dynamic, quantize_static
 
+from workbench import WorkbenchError
 from workbench.chunked import Session
 
 pytestmark = pytest.mark.usefixtures("fresh_cache", "eager_to_merge")
@@ -62,6 +65,28 @@ def test_a_dynamic_int8_model_is_never_merged(batches, token_model, token_feeds,
     groups, reason = batches(tmp_path / "int8.onnx", token_feeds(LENGTHS), pad=PAD)
     assert len(groups) == 6
     assert "dynamic quantisation" in reason
+
+
+def test_a_dynamic_int8_model_is_merged_when_the_caller_allows_it(token_model, token_feeds, tmp_path):
+    quantize_dynamic(token_model(), path := tmp_path / "int8.onnx")
+    session, feeds = Session(path, 1, pad=PAD, merge="always"), token_feeds(LENGTHS)
+    assert len(session.trace(None, feeds)) == 1
+    for (states, _), (alone, _) in zip(
+        session.prun(None, feeds), session.prun(None, feeds, "one"), strict=True
+    ):
+        np.testing.assert_allclose(states, alone, rtol=0.01)
+    with pytest.raises(WorkbenchError, match="Unknown way to merge 'never'"):
+        Session(path, merge="never")
+
+
+def test_a_static_int8_model_is_merged_unasked(batches, token_model, token_feeds, tmp_path):
+    feeds = iter(token_feeds(LENGTHS))
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    quantize_static(token_model(), tmp_path / "int8.onnx", reader, op_types_to_quantize=["MatMul"])
+    assert batches(tmp_path / "int8.onnx", token_feeds(LENGTHS), pad=PAD) == (
+        [list(range(6))],
+        "with padding",
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from workbench.core.errors import WorkbenchError
 from workbench.core.extras import require
@@ -19,6 +20,7 @@ from workbench.core.provenance import hash_of
 
 _CHECKSUMS = "checksums.json"
 _KEPT_UNUSED_S = 30 * 24 * 3600
+_ALWAYS_HASHED_BYTES = 2**20
 
 
 def cache_path(kind: str, key: object) -> Path:
@@ -46,6 +48,38 @@ def cached_folder(kind: str, key: object, build: Callable[[Path], None]) -> Path
     return folder
 
 
+def remembered(kind: str, key: object, compute: Callable[[], Any]) -> Any:
+    """What `compute` returned for `key`, now or in an earlier process. It travels as JSON."""
+    return recalled(kind, key) or remember(kind, key, compute())
+
+
+def recalled(kind: str, key: object) -> Any:
+    """None where nothing whole is stored."""
+    with suppress(OSError, ValueError, TypeError):
+        value, checksum = json.loads(cache_path(kind, key).with_suffix(".json").read_bytes())
+        if checksum == hash_of(value):
+            return value
+    return None
+
+
+def remember(kind: str, key: object, value: Any) -> Any:
+    with suppress(WorkbenchError):  # a full disk costs the next process the same work, and no more
+        write_atomically(cache_path(kind, key).with_suffix(".json"), json.dumps([value, hash_of(value)]))
+    return value
+
+
+def digest(path: Path) -> str:
+    """A file's SHA-256. A large one is read again only if its size, times or inode have changed."""
+    stat = path.stat()
+    changed_ns = max(stat.st_mtime_ns, stat.st_ctime_ns)
+    # Until the file system's clock has ticked, another write would leave the times as they are.
+    tick_ns = 2e7 if changed_ns % 10**9 else 2e9
+    if stat.st_size < _ALWAYS_HASHED_BYTES or time.time_ns() - changed_ns < tick_ns:
+        return sha256_of(path)
+    stamp = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return remembered("digests", stamp, lambda: sha256_of(path))
+
+
 def empty(folder: Path) -> None:
     """An empty entry remembers that there is nothing to build."""
     for path in folder.iterdir():
@@ -64,7 +98,7 @@ def _stand_in_for(unwritable: Path) -> Path:
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    return {path.name: sha256_of(path) for path in folder.iterdir() if path.name != _CHECKSUMS}
+    return {path.name: digest(path) for path in folder.iterdir() if path.name != _CHECKSUMS}
 
 
 def _is_intact(folder: Path) -> bool:

@@ -50,7 +50,12 @@ class Calibration:
         self._sizes = (min(self._sizes[0], *sizes), max(self._sizes[1], *sizes))
         self._has_batches |= any(len(batch) > 1 for batch in batches)
         self.model = CostModel.fit(self._samples)
-        stored = {"samples": self._samples, "sizes": self._sizes, "has_batches": self._has_batches}
+        stored: dict[str, object] = {
+            "samples": self._samples,
+            "sizes": self._sizes,
+            "has_batches": self._has_batches,
+        }
+        stored["coefficients"] = list(self.model.coefficients.items())  # a fit would wait for SciPy to load
         with suppress(WorkbenchError):  # a full disk costs the next process a calibration, and no more
             write_atomically(self._path, json.dumps(stored))
         return self.model
@@ -79,7 +84,12 @@ class Calibration:
         is_whole = {sample.threads for sample in samples} == set(self._ladder)
         if is_whole and all(0 < value < math.inf for sample in samples for value in sample):
             self._has_batches = bool(stored["has_batches"])
-            self._samples, self._sizes, self.model = samples, (smallest, largest), CostModel.fit(samples)
+            fitted = {
+                threads: (float(a), float(b), float(c))
+                for threads, (a, b, c) in stored.get("coefficients", [])
+            }
+            self.model = CostModel(fitted) if sorted(fitted) == self._ladder else CostModel.fit(samples)
+            self._samples, self._sizes = samples, (smallest, largest)
 
 
 def _probes(families: Sequence[Sequence[Part]]) -> list[Batch]:

@@ -34,15 +34,22 @@ class Merger:
     """Decides which parts may share a run, joins their feeds and splits their results."""
 
     def __init__(
-        self, signature: Signature, operators: frozenset[str], pad: Mapping[str, Any] | None, allowed: bool
+        self,
+        signature: Signature,
+        operators: frozenset[str],
+        pad: Mapping[str, Any] | None,
+        allowed: bool | str,
     ) -> None:
         self._signature = signature
         self._padding = _checked_padding(signature, pad)
         self.obstacle = ""  # why this model's parts are never merged
+        self._is_exact = not (isinstance(allowed, str) and one_of("way to merge", allowed, ["always"]))
         if not allowed:
             self.obstacle = "merge=False"
-        elif operators & _DYNAMIC_QUANTIZATION:
-            self.obstacle = "dynamic quantisation makes results depend on batch mates"
+        elif operators & _DYNAMIC_QUANTIZATION and self._is_exact:
+            self.obstacle = (
+                'dynamic quantisation makes results depend on batch mates; merge="always" allows it'
+            )
         elif not signature.has_batch_axis:
             self.obstacle = "the batch size is fixed"
         # By the outputs asked for and whether padded: a layout, or why the trial failed.
@@ -157,7 +164,7 @@ class Merger:
         try:
             layout = self._layout(members[:2], alone[:2]) if padded else Layout(None)
             together = self._split(members, run(outputs, self.join(members)), layout)
-            if relative_error(together, alone) > _TRIAL_TOLERANCE:
+            if relative_error(together, alone) > _TRIAL_TOLERANCE and self._is_exact:
                 raise WorkbenchError(
                     "padding changes the results" if padded else "results depend on batch mates"
                 )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import wraps
 from numbers import Integral, Real
 from typing import Any
 
@@ -49,6 +50,20 @@ POLICIES: dict[str, Policy] = {"auto": auto, **PAPER_POLICIES}
 
 def checked_policy(policy: str | Policy) -> Policy:
     return policy if callable(policy) else POLICIES[one_of("policy", policy, POLICIES)]
+
+
+def at_most(policy: Policy, parts: int) -> Policy:
+    """The policy, with its larger batches cut into pieces of that many parts."""
+
+    @wraps(policy)
+    def limited(sizes: list[Any], cores: int, job: Job) -> list[tuple[list[int], int]]:
+        return [
+            ([part.index for part in step.parts[start : start + parts]], step.threads)
+            for step in planned(policy, job, cores)[0]
+            for start in range(0, len(step.parts), parts)
+        ]
+
+    return limited
 
 
 def allocate(sizes: Iterable[float], cores: int, policy: str | Policy = "proportional") -> list[int]:

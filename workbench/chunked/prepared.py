@@ -3,15 +3,14 @@
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.chunked.cache import cached_folder, empty
+from workbench.chunked.cache import cached_folder, digest, empty, remembered
 from workbench.core import provenance
 from workbench.core.errors import WorkbenchError
 from workbench.core.extras import require
-from workbench.core.files import sha256_of
 from workbench.core.machine import machine_facts
 from workbench.models.onnx_graphs import inner_nodes, inner_tensors, read_model
 from workbench.models.runtimes import onnxruntime_session
@@ -31,7 +30,7 @@ class PreparedModel:
 
     def __init__(self, source: Path) -> None:
         self.source = source
-        self.operators, self._files = inspect_model(source)
+        self.operators, self._files, _ = inspect_model(source)
         self.key = self._current_key()
         provenance.note_data(f"onnx:{self.key['files'][0][:12]}", provenance.hash_of(self.key["files"]))
         self._folder = self._prepared_folder()
@@ -50,17 +49,8 @@ class PreparedModel:
         return cached_folder("prepared", [self.key, _ALIGNMENT_BYTES], self._build)
 
     def _current_key(self) -> dict[str, Any]:
-        try:
-            hashes = [sha256_of(path) for path in self._files]
-        except OSError as error:
-            raise WorkbenchError(f"Cannot read {error.filename}: {error.strerror}.") from error
-        facts = machine_facts()
-        processor = [facts[name] for name in ("cpu", "cpu_model", "vector_isa", "architecture", "system")]
-        return {
-            "files": hashes,
-            "onnxruntime": require("onnxruntime", "chunked").__version__,
-            "processor": processor,
-        }
+        hashes, version = list(map(_digest, self._files)), require("onnxruntime", "chunked").__version__
+        return {"files": hashes, "onnxruntime": version, "processor": processor()}
 
     def _build(self, folder: Path) -> None:
         try:
@@ -76,6 +66,18 @@ class PreparedModel:
                 if self.operators & _WITH_BRANCHES and _open(self.source, 1, optimise=True):
                     return empty(folder)
             raise WorkbenchError(f"ONNX Runtime cannot load {self.source}: {error}") from error
+
+
+def processor() -> list[str]:
+    facts = machine_facts()
+    return [facts[name] for name in ("cpu", "cpu_model", "vector_isa", "architecture", "system")]
+
+
+def _digest(path: Path) -> str:
+    try:
+        return digest(path)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read the model {error.filename}: {error.strerror}.") from error
 
 
 def _is_aligned(graph: Path) -> bool:
@@ -122,20 +124,32 @@ def plain_run(graph: Path, feeds: list[dict[str, np.ndarray]]) -> list[list[Any]
     ]
 
 
-def input_names(source: Path) -> list[str]:
-    graph = read_model(source).graph
-    weights = {tensor.name for tensor in graph.initializer}
-    return [node.name for node in graph.input if node.name not in weights]
+class Contents(NamedTuple):
+    operators: frozenset[str]
+    files: list[Path]  # the graph, then any that hold its weights
+    inputs: dict[str, str]  # NumPy's name for the type of each
 
 
-def inspect_model(source: Path) -> tuple[frozenset[str], list[Path]]:
-    """The model's operator types, and its files: the graph, then any that hold its weights."""
-    require("onnx", "chunked")  # so that the error names the extra that has all the rest too
-    model = read_model(source)
-    outer = [node for body in (model.graph, *model.functions) for node in body.node]
-    nodes = [inner for node in outer for inner in inner_nodes(node)]
-    locations = {entry.value for entry in _external_data(model) if entry.key == "location"}
-    weights = [source.parent / location for location in sorted(locations)]
+def inspect_model(source: Path) -> Contents:
+    """The answer is kept, since a graph that holds its weights takes long to parse."""
+    operators, locations, inputs = remembered("contents", _digest(source), lambda: _contents(source))
+    weights = [source.parent / location for location in locations]
     if missing := [path for path in weights if not path.is_file()]:
         raise WorkbenchError(f"{source} keeps its weights in {missing[0]}, which is missing.")
-    return frozenset(node.op_type for node in nodes), [source, *weights]
+    return Contents(frozenset(operators), [source, *weights], inputs)
+
+
+def _contents(source: Path) -> list[Any]:
+    onnx = require("onnx", "chunked")  # so that the error names the extra that has all the rest too
+    model = read_model(source)
+    outer = [node for body in (model.graph, *model.functions) for node in body.node]
+    operators = {inner.op_type for node in outer for inner in inner_nodes(node)}
+    locations = {entry.value for entry in _external_data(model) if entry.key == "location"}
+    weights = {tensor.name for tensor in model.graph.initializer}
+    codes = {node.name: node.type.tensor_type.elem_type for node in model.graph.input}
+    inputs = {
+        name: onnx.helper.tensor_dtype_to_np_dtype(code).name if code else ""
+        for name, code in codes.items()
+        if name not in weights
+    }
+    return [sorted(operators), sorted(locations), inputs]

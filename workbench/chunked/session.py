@@ -47,7 +47,8 @@ class Session:
         cores: by default those that the affinity mask and the cgroup quota allow.
         pad: the inputs that a batch may lengthen, with their fill values, as in
             `{"input_ids": 0, "attention_mask": 0}`. Each is padded at the end of its last free axis.
-        merge: False keeps any policy from joining parts into a batch.
+        merge: True lets a policy join parts into a batch where that leaves their answers the same, and False
+            never. "always" also joins them where answers then depend on batch mates, as in dynamic int8.
 
     Attributes:
         onnx_path: the model's absolute path.
@@ -71,13 +72,13 @@ class Session:
         cores: int | None = None,
         *,
         pad: Mapping[str, Any] | None = None,
-        merge: bool = True,
+        merge: bool | str = True,
     ) -> None:
         if not isinstance(onnx_path, str | os.PathLike):
             raise WorkbenchError(f"onnx_path must be a file's path, not a {type(onnx_path).__name__}.")
         self.cores = usable_cores() if cores is None else whole_number("cores", cores, 1)
         self.onnx_path = user_path(onnx_path).absolute()
-        model = PreparedModel(self.onnx_path)
+        model = self._load()
         self._pool = SessionPool(model.open, self.cores)
         self._signature = Signature(self._pool.single)
         self._merger = Merger(self._signature, model.operators, pad, merge)
@@ -86,6 +87,10 @@ class Session:
         self._learning = threading.Lock()
         self._budget = CoreBudget(self.cores)
         self._helpers = ThreadPoolExecutor(self.cores, thread_name_prefix="prun")
+
+    def _load(self) -> Any:
+        """What opens runners by thread count. A subclass may give another runtime's."""
+        return PreparedModel(self.onnx_path)
 
     def get_inputs(self) -> list[Any]:
         """As ONNX Runtime's."""

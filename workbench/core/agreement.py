@@ -7,20 +7,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from workbench.core.errors import WorkbenchError
 
 
 def snapshot(output: Any) -> Any:
     """A copy with tensors as arrays. Without it, two functions that fill one buffer would always agree."""
-    torch = sys.modules.get("torch")
+    torch, pd = sys.modules.get("torch"), sys.modules.get("pandas")
     if torch is not None and isinstance(output, torch.Tensor):
         dense = output.detach().to_dense().cpu()
         return (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy().copy()
     if isinstance(output, np.ndarray | np.generic | numbers.Number):
         return np.array(output)
-    if isinstance(output, pd.DataFrame | pd.Series):
+    if pd is not None and isinstance(output, pd.DataFrame | pd.Series):
         frame = pd.DataFrame(output)
         return {"index": list(frame.index), "columns": {name: np.array(frame[name]) for name in frame}}
     if isinstance(output, Mapping):

@@ -80,6 +80,11 @@ def machine_facts() -> dict[str, Any]:
     return {**facts, "id": hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]}
 
 
+def has_vnni() -> bool:
+    """Whether the CPU has x86's instruction for int8 dot products, which doubles their speed."""
+    return not {"avx512_vnni", "avx_vnni"}.isdisjoint(_field("flags").split())
+
+
 def timing_settings() -> dict[str, str]:
     """Thread and allocator settings in force."""
     settings = {name: value for name, value in os.environ.items() if name.startswith(_TIMING_SETTINGS)}

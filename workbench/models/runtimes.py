@@ -42,6 +42,11 @@ def openvino_core() -> Any:
     return require("openvino", "openvino").Core()
 
 
+def has_bfloat16() -> bool:
+    """Whether OpenVINO finds instructions for it. Without them it would emulate it, or run float32."""
+    return "BF16" in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
 def openvino_compiled(model: Any, device: str, threads: int, **settings: Any) -> Any:
     """Compile a file or an `openvino.Model` in float32. Left alone, OpenVINO lowers the precision."""
     ours: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"} if device.startswith(("CPU", "GPU")) else {}

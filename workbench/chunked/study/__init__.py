@@ -6,6 +6,7 @@ from workbench.chunked.study.figures import (
     gain_figure,
     mixes_figure,
     ocr_figure,
+    quality_figure,
     scaling_figure,
     text_figure,
 )
@@ -24,8 +25,11 @@ from workbench.chunked.study.tables.ocr import (
     receipts_table,
     stages_table,
 )
+from workbench.chunked.study.tables.precision import precision_summary, precision_table
 from workbench.chunked.study.tables.scaling import scaling_table, simulated_table, simulation_error_table
 from workbench.chunked.study.tables.text import headline_table, text_table
+from workbench.chunked.study.tables.waiting import waiting_table
+from workbench.chunked.study.tasks import load_tasks
 
 __all__ = [
     "backends_table",
@@ -40,6 +44,7 @@ __all__ = [
     "load_corpora",
     "load_models",
     "load_pages",
+    "load_tasks",
     "memory_table",
     "mix_timeline",
     "mixes_figure",
@@ -48,7 +53,10 @@ __all__ = [
     "ocr_figure",
     "pages_summary",
     "pages_table",
+    "precision_summary",
+    "precision_table",
     "prepare",
+    "quality_figure",
     "receipts_summary",
     "receipts_table",
     "scaling_figure",
@@ -59,4 +67,5 @@ __all__ = [
     "stages_table",
     "text_figure",
     "text_table",
+    "waiting_table",
 ]

@@ -14,12 +14,15 @@ from workbench.chunked.study.tables.measuring import speedup, stock_rows
 from workbench.chunked.study.tables.memory import SHARED
 from workbench.chunked.study.tables.mixes import RANDOM, mixes_summary
 from workbench.chunked.study.tables.ocr import RAPIDOCR, receipts_summary
+from workbench.chunked.study.tables.precision import AUTO_PRECISION, FLOAT32, precision_summary
 from workbench.chunked.study.tables.text import headline_table
+from workbench.chunked.study.tasks import EMBED
 from workbench.core.claims import Ours, Rule, paper_claims, target
-from workbench.core.machine import usable_cores
+from workbench.core.machine import has_vnni, usable_cores
 from workbench.core.scorecard import Claim, scorecard
+from workbench.core.timing import geomean
 
-_TARGET_CORES = 2
+_TARGET_CORES, _TASKS = 2, 6
 
 
 def scorecard_table(
@@ -29,6 +32,8 @@ def scorecard_table(
     memory: pd.DataFrame,
     receipts: pd.DataFrame,
     pages: pd.DataFrame,
+    precision: pd.DataFrame | None = None,
+    waiting: pd.DataFrame | None = None,
 ) -> pd.DataFrame:
     """The targets were set for the `paper` scale on 2 cores, with the real data and all-MiniLM-L6-v2."""
     text, mixes, receipts, pages = map(stock_rows, (text, mixes, receipts, pages))
@@ -43,11 +48,48 @@ def scorecard_table(
     return scorecard(
         [
             *_paper_claims(grid, mixes, receipts, other_model),
+            *(() if precision is None else _precision_claims(precision, unlike_text)),
+            *(() if waiting is None else _waiting_claims(waiting, unlike_text)),
             *_text_claims(text, unlike_text),
             *_mix_claims(mixes, memory, unlike_text),
             *_ocr_claims(receipts, pages, unlike_ocr),
         ]
     )
+
+
+def _precision_claims(precision: pd.DataFrame, unlike: str) -> Iterator[Claim]:
+    """An interval of a geometric mean is that of the tasks' lows and highs, which errs on the wide side."""
+    summary = precision_summary(precision)
+    if len(summary) != _TASKS or set(summary.input) != {"real"}:
+        unlike = unlike or f"the target is for {_TASKS} tasks on real data"
+    failing = "; ".join(summary.task[~summary.passes])
+    fails = failing and f"auto is under the quality bar on {failing}"
+
+    def overall(rows: pd.DataFrame, note: str) -> Ours:
+        return Ours(*(geomean(rows[end]) for end in ("speedup", "low", "high")), note=note, fails=fails)
+
+    embedded = precision[(precision.method == AUTO_PRECISION) & (precision.job == EMBED)]
+    goal, cpu = (2.0, "with VNNI") if has_vnni() else (1.4, "without VNNI")
+    ours = overall(embedded, f"geometric mean of {len(embedded)} embedding tasks, on a CPU {cpu}")
+    yield target("precision auto over our float32", Rule("at least", goal), "x", ours, unlike)
+    claim = "precision auto over the fastest rival that passes the bar"
+    ours = overall(summary, f"geometric mean of {len(summary)} tasks")
+    yield target(claim, Rule("at least", 1.25), "x", ours, unlike)
+    worst = summary.sort_values("speedup").iloc[0]
+    note = f"{worst.task}, against {worst['fastest rival that passes']}"
+    ours = Ours(worst.speedup, worst.low, worst.high, note=note, fails=fails)
+    yield target(f"{claim}, at worst", Rule("at least", 0.95), "x", ours, unlike)
+
+
+def _waiting_claims(waiting: pd.DataFrame, unlike: str) -> Iterator[Claim]:
+    """Judged in float32, which is what fastembed runs."""
+    for wait, rows in waiting.groupby("wait", sort=False):
+        note = f"in float32; with precision auto, {speedup(rows, AUTO_PRECISION, FASTEMBED)[0]:.2f}x"
+        ours = Ours(*speedup(rows, FLOAT32, FASTEMBED), note=note)
+        absent = "" if FASTEMBED in set(rows.method) else "fastembed was not used"
+        yield target(
+            f"{str(wait).capitalize()}, over fastembed", Rule("at least", 1), "x", ours, absent or unlike
+        )
 
 
 def _text_claims(text: pd.DataFrame, unlike: str) -> Iterator[Claim]:

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from workbench.chunked.study.libraries import SENTENCE_TRANSFORMERS
 from workbench.chunked.study.strategies import AUTO, BUCKETS, ONE_AT_A_TIME, PADDED, PROPORTIONAL
 from workbench.chunked.study.tables.mixes import SUMMARY_COLUMNS
 from workbench.chunked.study.tables.ocr import RAPIDOCR
+from workbench.chunked.study.tables.precision import AUTO_PRECISION, FLOAT32, LOWEST_COSINE, MOST_POINTS_LOST
 from workbench.chunked.study.tables.scaling import SINGLE_RUN
 from workbench.chunked.study.tables.text import DENSE, ENCODER
 from workbench.core.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, new_figure, styled
@@ -86,7 +89,7 @@ def text_figure(text: pd.DataFrame) -> Figure:
         bars = axes.barh(
             rows.method, rows.gflop_per_s.fillna(0), color=[own.get(m, GREY) for m in rows.method]
         )
-        times = [f"{ms:,.0f} ms" if ms > 0 else "" for ms in rows.median_ms]
+        times = [f"{ms:,.0f} ms a call" if ms > 0 else "" for ms in rows.median_ms]
         axes.bar_label(bars, times, padding=2, size=8)
         for place in np.flatnonzero(rows.median_ms.isna()):
             axes.text(0, place, " " + rows.status.iloc[place].partition(":")[0], va="center", size=8)
@@ -94,9 +97,53 @@ def text_figure(text: pd.DataFrame) -> Figure:
         axes.axvline(dense, color=RED, linestyle="--")
         axes.text(dense, 0, " dense multiply ", color=RED, ha="right", va="center", size=8)
         axes.invert_yaxis()
-        axes.set_xlim(0, max(1.05 * dense, 1.25 * rows.gflop_per_s.max()))
+        axes.set_xlim(0, max(1.05 * dense, 1.4 * rows.gflop_per_s.max()))
         axes.set(title=f"{data}: {group.tokens.iloc[0]:,} tokens", xlabel="GFLOP/s on real tokens (measured)")
     return figure
+
+
+@styled()
+def quality_figure(precision: pd.DataFrame) -> Figure:
+    """Each method's speed against the quality that it loses, by each measure that a task has."""
+    timed = precision.dropna(subset="speedup")
+    panels = []
+    for task, rows in timed.groupby("task", sort=False):
+        if rows.lowest_cosine.notna().any():
+            panels.append((task, rows, 1 - rows.lowest_cosine, 1 - LOWEST_COSINE, "1 - lowest cosine"))
+        if rows.score.notna().any():
+            lost = rows.score.iloc[0] - rows.score
+            panels.append((task, rows, lost, MOST_POINTS_LOST, f"{rows.measure.iloc[0]}: points lost"))
+    columns = min(2, len(panels))
+    lines = -(-len(panels) // columns)
+    figure = new_figure(9, 1.0 + 2.5 * lines)
+    styles = _styles(timed.method)
+    for place, (task, rows, loss, bar, label) in enumerate(panels):
+        axes, is_cosine = figure.add_subplot(lines, columns, place + 1), "cosine" in label
+        for row, lost in zip(rows.itertuples(), loss.clip(lower=0) if is_cosine else loss, strict=True):
+            spread = [[row.speedup - row.low], [row.high - row.speedup]]
+            axes.errorbar(row.speedup, lost, xerr=spread, elinewidth=0.6, **styles[_family(row.method)])
+        axes.axhline(bar, color=RED, linestyle="--", linewidth=1)
+        axes.set_yscale("symlog", linthresh=bar / 10 if is_cosine else 2 * bar)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_ylim(max(4 * bar, 2 * loss.max()), min(-bar / (50 if is_cosine else 1), 2 * loss.min()))
+        axes.set(xlim=(0, None), xlabel="speed-up over our float32 (measured)", ylabel=label)
+        axes.set_title(task, loc="left", size=8)
+    handles = [Line2D([], [], linestyle="", label=name, **style) for name, style in styles.items()]
+    handles.append(Line2D([], [], color=RED, linestyle="--", label="the bar: a method passes above it"))
+    figure.legend(handles=handles, loc="outside lower center", ncols=3)
+    return figure
+
+
+def _family(method: str) -> str:
+    """A classifier's pipeline stands where the other tasks have sentence-transformers."""
+    return method.replace("pipeline", "library").replace(SENTENCE_TRANSFORMERS, "library")
+
+
+def _styles(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
+    ours = {FLOAT32: {"color": BLUE, "marker": "o"}, AUTO_PRECISION: {"color": BLUE, "marker": "*", "ms": 13}}
+    others = sorted({_family(name) for name in methods} - set(ours))
+    looks = zip(others, cycle((GREEN, ORANGE, PURPLE, GREY, *_FURTHER_COLOURS)), cycle("sD^vP<X>p"))
+    return {**ours, **{name: {"color": colour, "marker": marker} for name, colour, marker in looks}}
 
 
 @styled()

@@ -1,8 +1,9 @@
 """The texts and pages that the study reads: the catalogue's, the user's, or generated ones."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,8 @@ class Corpus:
     origin: str  # real or generated
     texts: list[str]
     note: str = ""
+    labels: list[int] = field(default_factory=list)
+    questions: list[list[str]] = field(default_factory=list)  # that each text answers
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def load_corpora(grid: Grid, texts_file: str = "") -> list[Corpus]:
     """A seeded sample of the user's file (a text a line), or else of SST-2 and of XQuAD."""
     rng = np.random.default_rng(grid.seed)
 
-    def sample(texts: list[str], count: int) -> list[str]:
+    def sample(texts: list[Any], count: int) -> list[Any]:
         return [texts[i] for i in sorted(rng.permutation(len(texts))[:count])]
 
     if texts_file:
@@ -55,14 +58,15 @@ def load_corpora(grid: Grid, texts_file: str = "") -> list[Corpus]:
         return [Corpus(path.name, "real", sample(texts, count), f"of {len(texts)} lines")]
 
     corpora = []
-    for name, read, kind, count, words in (
-        ("SST-2", _sst2, "sentences", grid.sentences, 18),
-        ("XQuAD", _xquad, "paragraphs", grid.paragraphs, 130),
+    for name, read, answers, kind, count, words in (
+        ("SST-2", _sst2, "labels", "sentences", grid.sentences, 18),
+        ("XQuAD", _xquad, "questions", "paragraphs", grid.paragraphs, 130),
     ):
         note = ""
         if grid.scale != "smoke":
             try:
-                corpora.append(Corpus(name, "real", sample(read(), count)))
+                texts, known = map(list, zip(*sample(read(), count), strict=True))
+                corpora.append(replace(Corpus(name, "real", texts), **{answers: known}))
                 continue
             except DataUnavailableError as error:
                 print(note := str(error))
@@ -127,13 +131,15 @@ def _lines_of(path: Path) -> list[str]:
         return [line.rstrip("\n") for line in file if line.strip()]
 
 
-def _sst2() -> list[str]:
-    return [line.rpartition("\t")[0] for line in _lines_of(fetch("sst2")[0])]
+def _sst2() -> list[tuple[str, Any]]:
+    rows = (line.rpartition("\t") for line in _lines_of(fetch("sst2")[0]))
+    return [(sentence, int(label)) for sentence, _, label in rows]
 
 
-def _xquad() -> list[str]:
+def _xquad() -> list[tuple[str, Any]]:
     articles = json.loads(fetch("xquad")[0].read_bytes())["data"]
-    return [paragraph["context"] for article in articles for paragraph in article["paragraphs"]]
+    paragraphs = [paragraph for article in articles for paragraph in article["paragraphs"]]
+    return [(each["context"], [asked["question"] for asked in each["qas"]]) for each in paragraphs]
 
 
 def _rgb(path: Path) -> np.ndarray:

@@ -13,9 +13,12 @@ import numpy as np
 from workbench.chunked.cache import cached_folder
 from workbench.chunked.session import Session
 from workbench.chunked.text.encoder import Encoder
+from workbench.chunked.text.model import TextModel
 from workbench.chunked.text.model_files import weight_files
 from workbench.chunked.text.recipe import read_recipe
+from workbench.chunked.text.scoring import Reranker
 from workbench.chunked.text.tokenizing import Tokenizer
+from workbench.chunked.text.transformer import Transformer, read_transformer
 from workbench.core.extras import how_to_install, require
 from workbench.core.provenance import hash_of
 from workbench.models.hub import quiet_transformers
@@ -31,7 +34,7 @@ def embedding_libraries(encoder: Encoder, scratch: Path) -> dict[str, Embed]:
     """Those that are installed and can run this model. The others are named, with the reason."""
     loaders: dict[str, Callable[[Encoder], Embed | str]] = {
         SENTENCE_TRANSFORMERS: _sentence_transformers,
-        FASTEMBED: partial(_fastembed, scratch=scratch),
+        FASTEMBED: partial(fastembed_encoder, scratch=scratch),
     }
     found = {}
     for name, load in loaders.items():
@@ -55,36 +58,61 @@ def _sentence_transformers(encoder: Encoder) -> Embed | str:
     return lambda texts, batch: model.encode(texts, batch_size=batch, show_progress_bar=False)
 
 
-def _fastembed(encoder: Encoder, scratch: Path) -> Embed | str:
+def fastembed_encoder(encoder: Encoder, scratch: Path) -> Embed | str:
     """On the model's own graph and tokenizer, so that it needs no download of its own."""
     recipe = read_recipe(encoder.folder)
-    normalizes = bool(np.isclose(np.linalg.norm(encoder.encode("a")), 1))
-    if recipe.pooling.modes not in (("mean",), ("cls",)) or len(recipe.layers) > normalizes or recipe.prompt:
+    name, pooling, normalizes, width, options = fastembed_settings(encoder, scratch)
+    has_more = len(recipe.layers) > normalizes or recipe.prompt or recipe.truncate_dim
+    if recipe.pooling.modes not in (("mean",), ("cls",)) or has_more:
         return "it has no equivalent of this model's pooling."
-    tokenizer = Tokenizer(recipe.transformer)
-    tokenizer.backend.save(str(scratch / "tokenizer.json"))
-    settings = {
-        "model_max_length": encoder.max_length,
-        "pad_token": tokenizer.backend.id_to_token(tokenizer.pad_id),
-    }
-    (scratch / "tokenizer_config.json").write_text(json.dumps(settings))
-    (scratch / "config.json").write_text(json.dumps({"pad_token_id": tokenizer.pad_id}))
-    for path in encoder.onnx_path.parent.glob("model.onnx*"):
-        (scratch / path.name).symlink_to(path)
-
+    _write_for_fastembed(encoder, recipe.transformer, scratch)
     embedding = require("fastembed", "chunked-rivals").TextEmbedding
     description = require("fastembed.common.model_description", "chunked")
-    name = f"workbench/{hash_of(str(scratch))[:12]}"
-    pooling = description.PoolingType[recipe.pooling.modes[0].upper()]
     source = description.ModelSource(hf=name)
-    embedding.add_custom_model(name, pooling, normalizes, source, encoder.dimension, model_file="model.onnx")
-    model = embedding(
-        name, cache_dir=str(scratch), threads=encoder.session.cores, specific_model_path=str(scratch)
+    embedding.add_custom_model(
+        name, description.PoolingType[pooling], normalizes, source, width, "model.onnx"
     )
+    model = embedding(name, **options)
     trial = ["A text.", " ".join(map(str, range(100)))]
     if not np.allclose(list(model.embed(trial)), encoder.encode(trial), atol=1e-3):
         return "it does not follow this model's settings."
     return lambda texts, batch: np.stack(list(model.embed(texts, batch_size=batch)))
+
+
+def fastembed_settings(encoder: Encoder, scratch: Path) -> tuple[str, str, bool, int, dict[str, Any]]:
+    """A name for the model, its pooling, whether it normalises, its width, and the options that load it."""
+    pooling = read_recipe(encoder.folder).pooling.modes[0].upper()
+    normalizes = bool(np.isclose(np.linalg.norm(encoder.encode("a")), 1))
+    return _name_for(scratch), pooling, normalizes, encoder.dimension, _loading_options(encoder, scratch)
+
+
+def fastembed_reranker(reranker: Reranker, scratch: Path) -> Any:
+    _write_for_fastembed(reranker, read_transformer(reranker.folder, False, has_head=True), scratch)
+    kind = require("fastembed.rerank.cross_encoder", "chunked-rivals").TextCrossEncoder
+    source = require("fastembed.common.model_description", "chunked").ModelSource(hf=_name_for(scratch))
+    kind.add_custom_model(_name_for(scratch), source, "model.onnx")
+    return kind(_name_for(scratch), **_loading_options(reranker, scratch))
+
+
+def _name_for(scratch: Path) -> str:
+    return f"workbench/{hash_of(str(scratch))[:12]}"
+
+
+def _loading_options(model: TextModel, scratch: Path) -> dict[str, Any]:
+    return {"cache_dir": str(scratch), "threads": model.session.cores, "specific_model_path": str(scratch)}
+
+
+def _write_for_fastembed(model: TextModel, transformer: Transformer, scratch: Path) -> None:
+    tokenizer = Tokenizer(transformer)
+    tokenizer.backend.save(str(scratch / "tokenizer.json"))
+    settings = {
+        "model_max_length": model.max_length,
+        "pad_token": tokenizer.backend.id_to_token(tokenizer.pad_id),
+    }
+    (scratch / "tokenizer_config.json").write_text(json.dumps(settings))
+    (scratch / "config.json").write_text(json.dumps({"pad_token_id": tokenizer.pad_id}))
+    for path in model.onnx_path.parent.glob("model.onnx*"):
+        (scratch / path.name).symlink_to(path)
 
 
 def dense_multiply(gflop: float, cores: int) -> tuple[Callable[[], None], float]:

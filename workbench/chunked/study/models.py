@@ -33,6 +33,10 @@ class Model:
     calibration_s: float = math.nan
     note: str = ""
 
+    @property
+    def is_stock(self) -> bool:
+        return self.name in (Path(name).name for name in DEFAULT_MODELS)
+
     @cached_property
     def longest(self) -> int:
         """The longest sequence of the experiments that the model has positions for."""

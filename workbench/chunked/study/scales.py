@@ -34,6 +34,10 @@ class Grid:
     box_counts: tuple[int, ...]
     rounds: int
     rounds_per_sample: int  # for one receipt: the interval comes from the many of them
+    calls: int  # that a corpus is dealt into, each a round of timing
+    embedded_corpora: int  # how many of the corpora the precisions are compared on
+    queries: int  # to rerank for
+    waits: int  # rounds of single queries, and of new processes
     rivals: dict[str, Policy] = field(default_factory=dict, compare=False)  # the user's, by their rows' names
 
     def seed_of(self, number: int) -> int:
@@ -51,11 +55,19 @@ _SIZES: dict[str, dict] = {
         "lines_per_receipt": 4,
         "box_counts": (2, 3),
         "rounds": 1,
+        "calls": 1,
+        "embedded_corpora": 1,
+        "queries": 0,
+        "waits": 1,
         "rounds_per_sample": 1,
     },
     "quick": {
-        "sentences": 32,
-        "paragraphs": 4,
+        "sentences": 144,
+        "paragraphs": 12,
+        "calls": 6,
+        "embedded_corpora": 1,
+        "queries": 0,
+        "waits": 3,
         "mixes": (MixGrid({8: (2, 1)}, ((16, 64, 256),), (7,), ((4, 64), (16, 16)), rounds=6),),
         "receipts": 2,
         "whole_receipts": 1,
@@ -65,8 +77,12 @@ _SIZES: dict[str, dict] = {
         "rounds_per_sample": 1,
     },
     "paper": {
-        "sentences": 160,
-        "paragraphs": 16,
+        "sentences": 872,
+        "paragraphs": 240,
+        "calls": 9,
+        "embedded_corpora": 2,
+        "queries": 18,
+        "waits": 15,
         "mixes": (
             MixGrid(
                 draws={2: (3, 3), 4: (3, 2), 8: (20, 1)},

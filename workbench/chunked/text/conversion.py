@@ -2,7 +2,7 @@
 
 import inspect
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from workbench.chunked.cache import cached_folder
 from workbench.chunked.prepared import inspect_model
 from workbench.chunked.text.model_files import files_key, refusal, shipped_onnx, weight_files
-from workbench.chunked.text.transformer import POOLED_OUTPUT, TOKEN_OUTPUT, Transformer
+from workbench.chunked.text.transformer import POOLED_OUTPUT, SCORES, TOKEN_OUTPUT, Transformer
 from workbench.core.agreement import relative_error
 from workbench.core.errors import WorkbenchError, first_line
 from workbench.core.extras import require
@@ -35,6 +35,8 @@ def onnx_graph(transformer: Transformer, has_type_ids: bool) -> Graph:
     """The model's own ONNX file, unless its weights give other results; or else our export of those."""
     folder = transformer.folder
     shipped, weights = shipped_onnx(folder), weight_files(folder)
+    if weights and transformer.has_head:  # our own export is the one whose last layer can be cut down
+        shipped = None
     if shipped and not transformer.changes_model:
         shipped = _beside_its_weights(shipped)
     elif shipped and not weights:
@@ -47,7 +49,7 @@ def onnx_graph(transformer: Transformer, has_type_ids: bool) -> Graph:
             return Graph(shipped)
         raise WorkbenchError(f"{folder} holds no model.onnx, model.safetensors or pytorch_model.bin.")
     files = {*weights, *folder.glob("*.safetensors"), *folder.glob("*.index.json"), folder / "config.json"}
-    files |= {Path(__file__), *(inspect_model(shipped)[1] if shipped else ())}
+    files |= {Path(__file__), *(inspect_model(shipped).files if shipped else ())}
     key = [files_key(files, ["torch", "transformers"]), transformer.config_changes, transformer.output]
     names = TOKEN_INPUTS if has_type_ids else TOKEN_INPUTS[:2]  # to some models, type 0 is not "no type"
     entry = cached_folder("exported", [key, names], lambda to: _export(transformer, names, shipped, to))
@@ -57,7 +59,7 @@ def onnx_graph(transformer: Transformer, has_type_ids: bool) -> Graph:
 
 def _beside_its_weights(graph: Path) -> Path:
     """The hub's cache is made of links, and ONNX Runtime refuses weights that a link puts elsewhere."""
-    files = [path for path in inspect_model(graph)[1] if path.parent == graph.parent]
+    files = [path for path in inspect_model(graph).files if path.parent == graph.parent]
     if not any(path.is_symlink() for path in files[1:]):
         return graph
 
@@ -73,21 +75,24 @@ def _export(transformer: Transformer, inputs: tuple[str, ...], shipped: Path | N
     torch = require("torch", "chunked")
     from workbench.models.onnx_export import exporting, write_onnx
 
-    model = None
+    model, output = None, SCORES if transformer.has_head else TOKEN_OUTPUT
     try:
         with pytorch_model(transformer, inputs, "eager") as model, exporting():
             with suppress(Exception):
                 if shipped:
-                    return _check_graph(model, shipped)
+                    return _check_graph(model, shipped, transformer.has_head)
             write_onnx(
                 model,
                 lambda: tuple(torch.from_numpy(example_feed([12, 7])[name]) for name in model.names),
                 folder / "model.onnx",
                 input_names=model.names,
-                output_names=[TOKEN_OUTPUT],
-                dynamic_axes={name: {0: "batch", 1: "length"} for name in (*model.names, TOKEN_OUTPUT)},
+                output_names=[output],
+                dynamic_axes={
+                    name: {0: "batch"} if name == SCORES else {0: "batch", 1: "length"}
+                    for name in (*model.names, output)
+                },
             )
-            _check_graph(model, folder / "model.onnx")
+            _check_graph(model, folder / "model.onnx", transformer.has_head)
     except Exception as error:
         if model is None and shipped:  # an architecture that transformers lacks
             return (folder / _UNCHECKED).touch()
@@ -99,7 +104,7 @@ def _export(transformer: Transformer, inputs: tuple[str, ...], shipped: Path | N
 
 @contextmanager
 def pytorch_model(transformer: Transformer, inputs: tuple[str, ...], attention: str | None) -> Iterator[Any]:
-    """A module from the inputs that it has `names` for, in that order, to the tokens' states."""
+    """A module from the inputs that it has `names` for, in that order, to token states or scores."""
     torch = require("torch", "chunked")
     # Layers missing from the file, such as an unused pooler, draw from the caller's random stream.
     with quiet_transformers() as transformers, torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -117,6 +122,8 @@ def _load(transformers: Any, transformer: Transformer, attention: str | None) ->
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
     is_t5 = config.model_type.endswith("t5")
     loader = transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
+    if transformer.has_head:
+        loader = transformers.AutoModelForSequenceClassification
     model, report = loader.from_pretrained(
         folder,
         config=config,
@@ -125,7 +132,7 @@ def _load(transformers: Any, transformer: Transformer, attention: str | None) ->
         trust_remote_code=False,
         output_loading_info=True,
     )
-    uses_pooler = transformer.output == (POOLED_OUTPUT,)
+    uses_pooler = transformer.output == (POOLED_OUTPUT,) or transformer.has_head
     if missing := sorted(name for name in report["missing_keys"] if uses_pooler or "pooler" not in name):
         raise WorkbenchError(f"its weights lack {missing[0]}")
     model.config.use_cache = False
@@ -160,15 +167,15 @@ def example_feed(lengths: list[int], vocabulary_size: int = 0) -> dict[str, np.n
     return dict(zip((*TOKEN_INPUTS, "position_ids"), (ids, mask, 0 * mask, positions), strict=True))
 
 
-def _check_graph(model: Any, graph: Path) -> None:
+def _check_graph(model: Any, graph: Path, has_head: bool) -> None:
     """A trace can freeze a shape or a branch, so compare it with the model on other shapes."""
     session = onnxruntime_session(graph, 1)
     frozen = "its code depends on the input's length or values in a way that a trace freezes. On other texts"
     for lengths in ([3], [5, CHECKED_TOKENS, 9]):
         feed = example_feed(lengths, getattr(model.model.config, "vocab_size", 0))
-        expected, real = model_states(model, feed), feed["attention_mask"] == 1
+        expected, real = model_states(model, feed), ... if has_head else feed["attention_mask"] == 1
         try:
-            actual = graph_states(session, feed, graph)[real]
+            actual = graph_states(session, feed, graph, has_head)[real]
         except Exception as failure:
             raise WorkbenchError(f"{frozen} the graph fails.") from failure
         if (error := relative_error(actual, expected[real])) > TOLERANCE:
@@ -179,22 +186,23 @@ def model_states(model: Any, feed: dict[str, np.ndarray]) -> np.ndarray:
     return model(*(require("torch", "chunked").from_numpy(feed[name]) for name in model.names)).numpy()
 
 
-def graph_states(session: Any, feed: dict[str, np.ndarray], graph: Path) -> np.ndarray:
-    given: dict[str, Any] = {name: feed[name].astype(dtype) for name, dtype in input_types(session).items()}
-    return session.run([token_output(session, graph)], given)[0]
-
-
-def input_types(session: Any) -> Mapping[str, type]:
-    return {
+def graph_states(session: Any, feed: dict[str, np.ndarray], graph: Path, has_head: bool) -> np.ndarray:
+    types = {
         node.name: np.int32 if node.type == "tensor(int32)" else np.int64 for node in session.get_inputs()
     }
+    given: dict[str, Any] = {name: feed[name].astype(dtype) for name, dtype in types.items()}
+    return session.run([output_name(session, graph, has_head)], given)[0]
 
 
-def token_output(session: Any, graph: Path) -> str:
-    """The output that holds a state for each token, told from a classifier's by its name where possible."""
+def output_name(session: Any, graph: Path, has_head: bool) -> str:
+    """The output that holds the scores, or a state for each token; told by its name where possible."""
     outputs = session.get_outputs()
+    if has_head:
+        if not (scores := [node.name for node in outputs if len(node.shape) == 2]):
+            raise WorkbenchError(f"{graph} has no output with scores for each text.")
+        return SCORES if SCORES in scores else scores[0]
     named = [node.name for node in outputs if node.name in (TOKEN_OUTPUT, "token_embeddings")]
-    shaped = [node.name for node in outputs if len(node.shape) == 3 and node.name != "logits"]
+    shaped = [node.name for node in outputs if len(node.shape) == 3 and node.name != SCORES]
     if not named and not shaped:
         raise WorkbenchError(f"{graph} has no output with a state for each token.")
     return (named or shaped)[0]

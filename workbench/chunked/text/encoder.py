@@ -1,33 +1,27 @@
 """`Encoder`: texts in, embeddings out."""
 
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from workbench.chunked.job import Policy
-from workbench.chunked.policies import checked_policy
-from workbench.chunked.prepared import input_names
 from workbench.chunked.session import Session
-from workbench.chunked.text.conversion import input_types, onnx_graph, token_output
-from workbench.chunked.text.fusion import fused_graph
-from workbench.chunked.text.lengths import LengthCheck
-from workbench.chunked.text.model_files import model_folder
+from workbench.chunked.text.model import TextModel, check_device
+from workbench.chunked.text.model_files import model_folder, refusal
 from workbench.chunked.text.recipe import read_recipe
+from workbench.chunked.text.similarity import SIMILARITIES, similarity, unit_rows
+from workbench.chunked.text.texts import chosen_prompt, known_count
 from workbench.chunked.text.tokenizing import Tokenizer, Tokens
+from workbench.core.checks import of_type, one_of, whole_number
 from workbench.core.errors import WorkbenchError
-
-# Texts are sorted and batched within a window, which bounds the memory.
-_WINDOW_TEXTS_PER_CORE = 512
-_WINDOW_CHARACTERS_PER_CORE = 2**17
+from workbench.core.extras import require
 
 
-class Encoder:
-    """A Hugging Face embedding model that returns what sentence-transformers would. Threads may share one.
+class Encoder(TextModel):
+    """A Hugging Face embedding model that takes the calls of `SentenceTransformer`. Threads may share one.
 
     Each of the model's settings is followed, or named in an error or a warning.
 
@@ -36,12 +30,17 @@ class Encoder:
             is exported on first use.
         cores: as for `Session`.
         max_length: the most tokens that a text keeps; by default the model's own limit.
+        precision: "float32", "bfloat16", "int8", or "auto" for the fastest back end and precision that keep
+            within `max_error`. "auto" races them on the first call's texts, once for a model and a machine.
+        max_error: how far the lowest cosine with the float32 embeddings may fall below 1.
+        truncate_dim: how many leading values of an embedding to keep.
+        prompts, default_prompt_name: prompts by name beside the model's own, and the one to use unasked.
+        similarity_fn_name: "cosine", "dot", "euclidean" or "manhattan"; by default the model's own.
+        device: None or "cpu".
 
     Attributes:
         folder: where the model's files are.
-        max_length: the limit in force, in tokens.
-        onnx_path: the transformer's graph, as shipped or exported.
-        session: the `Session` that runs it, with fused attention where that applies.
+        onnx_path: the transformer's float32 graph, as shipped or exported.
 
     Example:
         >>> from workbench import chunked
@@ -52,28 +51,41 @@ class Encoder:
     """
 
     def __init__(
-        self, hub_id_or_folder: str | Path, cores: int | None = None, *, max_length: int | None = None
+        self,
+        hub_id_or_folder: str | Path,
+        cores: int | None = None,
+        *,
+        max_length: int | None = None,
+        precision: str = "float32",
+        max_error: float = 0.01,
+        truncate_dim: int | None = None,
+        prompts: Mapping[str, str] | None = None,
+        default_prompt_name: str | None = None,
+        similarity_fn_name: str | None = None,
+        device: Any = None,
     ) -> None:
+        check_device(device)
         self.folder = model_folder(hub_id_or_folder)
-        self._recipe = read_recipe(self.folder, str(hub_id_or_folder))
-        transformer = self._recipe.transformer
-        if transformer.changes_model:
+        self._recipe = recipe = read_recipe(self.folder, str(hub_id_or_folder))
+        self.prompts = {**recipe.prompts, **of_type("prompts", prompts or {}, Mapping)}
+        self._prompt = chosen_prompt(None, default_prompt_name, self.prompts, recipe.prompt)
+        self.truncate_dim = _kept_values(truncate_dim, recipe.truncate_dim)
+        name = similarity_fn_name and one_of("similarity_fn_name", similarity_fn_name, SIMILARITIES)
+        self.similarity_fn_name = name or recipe.similarity
+        if recipe.transformer.changes_model:
             model_folder(hub_id_or_folder, with_weights=True)
-        self._tokenizer = Tokenizer(transformer, max_length)
-        self.max_length = self._tokenizer.max_length
-        graph = onnx_graph(transformer, self._tokenizer.has_type_ids)
-        self.onnx_path = graph.path
-        self.session = _open_session(
-            fused_graph(graph.path, transformer.heads), cores, self._tokenizer.pad_id
-        )
-        self._dtypes = input_types(self.session)
-        self._outputs = [token_output(self.session, self.onnx_path)]
-        self._check_length = LengthCheck(transformer, self._tokenizer, graph, self.session)
+        super().__init__(recipe.transformer, cores, max_length, precision, max_error)
 
-    @cached_property
+    @property
     def dimension(self) -> int:
         """The length of an embedding."""
-        return self._embed(self.feeds(["a"]), 0).shape[1]
+        return min(self._full_dimension, self.truncate_dim or self._full_dimension)
+
+    def get_embedding_dimension(self) -> int:
+        """`dimension`, by sentence-transformers' names for it."""
+        return self.dimension
+
+    get_sentence_embedding_dimension = get_embedding_dimension
 
     def encode(
         self,
@@ -82,24 +94,61 @@ class Encoder:
         prompt: str | None = None,
         progress: bool = True,
         policy: str | Policy = "auto",
-    ) -> np.ndarray:
+        prompt_name: str | None = None,
+        batch_size: int | None = None,
+        normalize_embeddings: bool = False,
+        truncate_dim: int | None = None,
+        show_progress_bar: bool | None = None,
+        convert_to_tensor: bool = False,
+        convert_to_numpy: bool = True,
+        device: Any = None,
+        task: str | None = None,
+    ) -> Any:
         """A float32 row for each text, in order; for a lone string, one vector.
 
         Args:
             prompt: put before each text, such as "query: "; by default the model's own, if it has one.
-            progress: whether a call that takes over a second shows a bar.
+            progress, show_progress_bar: whether a call that takes over a second shows a bar.
             policy: a name or your own function, as for `Session.prun`. Each text is a part.
+            prompt_name: a key of `self.prompts`.
+            batch_size: the most texts in a batch. The policy finds the best sizes without it.
+            normalize_embeddings: whether to scale each to length 1, after `truncate_dim` has cut it.
+            convert_to_tensor: gives a torch tensor. `convert_to_numpy=False` alone gives a list of them.
+            task: "query" or "document", for a model that limits their lengths apart.
         """
-        if isinstance(texts, str):
-            return self.encode([texts], prompt=prompt, progress=False, policy=policy)[0]
-        blocks = self.stream(texts, prompt=prompt, progress=progress, policy=policy)
-        if (count := _known_count(texts)) is None:
-            return np.concatenate([np.empty((0, self.dimension), np.float32), *blocks])
-        embeddings, row = np.empty((count, self.dimension), np.float32), 0
-        for block in blocks:
-            embeddings[row : row + len(block)] = block
-            row += len(block)
-        return embeddings[:row]
+        check_device(device)
+        is_lone = isinstance(texts, str)
+        many = [texts] if isinstance(texts, str) else texts
+        prompt = chosen_prompt(prompt, prompt_name, self.prompts, self._prompt)
+        kept = _kept_values(truncate_dim, self.truncate_dim)
+        shows_bar = (progress if show_progress_bar is None else show_progress_bar) and not is_lone
+        blocks = self._blocks(many, prompt, shows_bar, policy, batch_size, self._task_tokenizer(task))
+        cut = (unit_rows(block[:, :kept]) if normalize_embeddings else block[:, :kept] for block in blocks)
+        rows: Any = _joined(cut, known_count(many))
+        if rows is None:
+            rows = np.empty((0, self._full_dimension), np.float32)[:, :kept]
+        if convert_to_tensor or not convert_to_numpy:
+            rows = require("torch", "chunked").from_numpy(rows)
+            rows = rows if convert_to_tensor else list(rows)
+        return rows[0] if is_lone else rows
+
+    def encode_query(self, texts: str | Iterable[str], **options: Any) -> Any:
+        """`encode` with the model's prompt and length limit for queries."""
+        options["prompt_name"] = options.get("prompt_name") or "query"
+        return self.encode(texts, **options, task="query")
+
+    def encode_document(self, texts: str | Iterable[str], **options: Any) -> Any:
+        """`encode` with the model's prompt and length limit for documents."""
+        options["prompt_name"] = options.get("prompt_name") or "document"
+        return self.encode(texts, **options, task="document")
+
+    def similarity(self, first: Any, second: Any) -> Any:
+        """A torch tensor with the similarity of each of the first embeddings to each of the second."""
+        return similarity(self.similarity_fn_name, first, second, is_pairwise=False)
+
+    def similarity_pairwise(self, first: Any, second: Any) -> Any:
+        """A torch tensor with the similarity of each of the first embeddings to its partner in the second."""
+        return similarity(self.similarity_fn_name, first, second, is_pairwise=True)
 
     def stream(
         self,
@@ -110,103 +159,51 @@ class Encoder:
         policy: str | Policy = "auto",
     ) -> Iterator[np.ndarray]:
         """`encode` in consecutive blocks of rows, for any number of texts in bounded memory."""
-        checked_policy(policy)
-        prompt = self._recipe.prompt if prompt is None else prompt
-        if not isinstance(prompt, str):
-            raise WorkbenchError(f"prompt must be a string, not {prompt!r:.60}.")
-        prompt_tokens = self._tokenizer.prompt_tokens(prompt)
-        total = _known_count(texts)
-        options: dict[str, Any] = {"leave": False, "mininterval": 1.0, "delay": 1.0, "ncols": 80}
-        done, has_warned = 0, False
-        with tqdm(desc="Encoding", total=total, unit="text", disable=not progress, **options) as bar:
-            for window in self._windows(texts):
-                tokenized = self._tokenizer(window, prompt)
-                cut = next((i for i, tokens in enumerate(tokenized) if tokens.is_cut), None)
-                if cut is not None and not has_warned:
-                    has_warned = True
-                    warnings.warn(
-                        f"Text {done + cut} is longer than the limit of {self.max_length} tokens. "
-                        "It is truncated, as is any other that is too long.",
-                        stacklevel=3,
-                    )
-                try:
-                    block = self._embed(self._feeds(tokenized), prompt_tokens, policy)
-                except WorkbenchError as error:
-                    raise type(error)(f"Among the texts from number {done} on: {error}") from error
-                done += len(window)
-                bar.update(len(window))
-                yield block
+        prompt = chosen_prompt(prompt, None, self.prompts, self._prompt)
+        for block in self._blocks(texts, prompt, progress, policy):
+            yield block[:, : self.truncate_dim]
 
-    def feeds(self, texts: Iterable[str]) -> list[dict[str, np.ndarray]]:
-        """The texts tokenised, as feeds for `self.session`."""
-        checked = [text for window in self._windows(texts) for text in window]
-        return self._feeds(self._tokenizer(checked, self._recipe.prompt))
+    @cached_property
+    def _full_dimension(self) -> int:
+        return self._answers(self.session, self._tokenizer(["a"], ""), "", "auto").shape[1]
 
-    def _embed(
-        self, feeds: list[dict[str, np.ndarray]], prompt_tokens: int, policy: str | Policy = "auto"
-    ) -> np.ndarray:
+    def _task_tokenizer(self, task: str | None) -> Tokenizer | None:
+        settings = self._transformer.task_options
+        if task == "query" and "query_expansion" in settings:
+            raise refusal(self.folder, "query_expansion", settings["query_expansion"])
+        length = task and settings.get(f"{one_of('task', task, ('query', 'document'))}_length")
+        return self._tokenizer.limited_to(length) if length else None
+
+    def _answers(self, session: Session, tokenized: list[Tokens], prompt: str, policy: Any) -> np.ndarray:
         # With a tokenizer that adds no special tokens, an empty text has no states, and pools to zeros.
-        filled = [i for i, feed in enumerate(feeds) if feed["input_ids"].size]
-        pool = partial(self._recipe.pool, prompt_tokens=prompt_tokens)
-        parts = [feeds[i] for i in filled] or self.feeds(["a"])
-        vectors = self.session.prun(self._outputs, parts, policy, then=lambda outputs: pool(outputs[0][0]))
-        pooled = np.zeros((len(feeds), len(vectors[0])), np.float32)
+        filled = [i for i, tokens in enumerate(tokenized) if tokens.ids]
+        pool = partial(self._recipe.pool, prompt_tokens=self._tokenizer.prompt_tokens(prompt))
+        vectors = self._run(
+            session, [tokenized[i] for i in filled] or self._tokenizer(["a"], ""), policy, pool
+        )
+        pooled = np.zeros((len(tokenized), len(vectors[0])), np.float32)
         pooled[filled] = vectors[: len(filled)] or 0
         return self._recipe.finish(pooled)
 
-    def _feeds(self, tokenized: list[Tokens]) -> list[dict[str, np.ndarray]]:
-        self._check_length(max((len(tokens.ids) for tokens in tokenized), default=0))
-        return list(map(self._feed, tokenized))
-
-    def _feed(self, tokens: Tokens) -> dict[str, np.ndarray]:
-        length = len(tokens.ids)
-        values = {
-            "input_ids": tokens.ids,
-            "attention_mask": [1] * length,
-            "token_type_ids": tokens.type_ids if self._tokenizer.has_type_ids else [0] * length,
-            "position_ids": range(length),
-        }
-        return {name: np.array([values[name]], dtype) for name, dtype in self._dtypes.items()}
-
-    def _windows(self, texts: Iterable[str]) -> Iterator[list[str]]:
-        is_sequence = isinstance(texts, Iterable) and getattr(texts, "ndim", 1) == 1
-        if not is_sequence or isinstance(texts, str | bytes | Mapping):
-            raise WorkbenchError(
-                f"texts must be a list or a stream of strings, not a {type(texts).__name__}."
-            )
-        window: list[str] = []
-        characters, cores = 0, self.session.cores
-        for index, text in enumerate(texts):
-            window.append(_checked_text(index, text))
-            characters += len(text)
-            if len(window) >= _WINDOW_TEXTS_PER_CORE * cores or (
-                characters >= _WINDOW_CHARACTERS_PER_CORE * cores and len(window) >= 8 * cores
-            ):
-                yield window
-                window, characters = [], 0
-        if window:
-            yield window
+    def _error(self, actual: np.ndarray, expected: np.ndarray) -> float:
+        """1 less the lowest cosine, in a form that gives 0 for two vectors of zeros."""
+        actual, expected = (unit_rows(rows[:, : self.truncate_dim]) for rows in (actual, expected))
+        return float(np.square(actual - expected).sum(1).max() / 2)
 
 
-def _known_count(texts: object) -> int | None:
-    return len(texts) if isinstance(texts, Sized) and getattr(texts, "ndim", 1) != 0 else None
+def _kept_values(asked: int | None, default: int | None) -> int | None:
+    return default if asked is None else whole_number("truncate_dim", asked, 1)
 
 
-def _checked_text(index: int, text: object) -> str:
-    if not isinstance(text, str):
-        raise WorkbenchError(f"Text {index} is {text!r:.60}, not a string.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise WorkbenchError(f"Text {index} is not valid Unicode at character {error.start}.") from error
-    return text
-
-
-def _open_session(graph: Path, cores: int | None, pad_id: int) -> Session:
-    fills = {"input_ids": pad_id, "attention_mask": 0, "token_type_ids": 0, "position_ids": 0}
-    names = input_names(graph)
-    if "input_ids" not in names or not set(names) <= set(fills):
-        raise WorkbenchError(f"{graph} takes {', '.join(names)}; Encoder can supply {', '.join(fills)}.")
-    return Session(
-        graph, cores, pad={name: fills[name] for name in names} if "attention_mask" in names else None
-    )
+def _joined(blocks: Iterator[np.ndarray], count: int | None) -> np.ndarray | None:
+    """Where the count is known, the result is never held twice."""
+    if count is None:
+        return np.concatenate(held) if (held := list(blocks)) else None
+    rows, done = None, 0
+    for block in blocks:
+        rows = np.empty((count, block.shape[1]), np.float32) if rows is None else rows
+        if done + len(block) > count:
+            raise WorkbenchError(f"The texts say that they are {count}, and there are more.")
+        rows[done : done + len(block)] = block
+        done += len(block)
+    return None if rows is None else rows[:done]

@@ -1,4 +1,4 @@
-"""Fused attention for the batches that hold no padding.
+"""Faster attention: fused for the batches that hold no padding, and for one token where a head reads no more.
 
 ONNX Runtime's tiled attention kernel never writes out the scores, but it takes no mask. So each attention
 becomes an `If`: that kernel where the mask is all zeros and the sequences are long, and else the plain steps.
@@ -16,6 +16,7 @@ from workbench.chunked.text.conversion import example_feed
 from workbench.chunked.text.model_files import files_key
 from workbench.core.agreement import relative_error
 from workbench.core.extras import require
+from workbench.models.graph_editing import MICROSOFT, Links, Steps, all_inputs, replace, save
 
 _SHORTEST_FUSED = 64  # on fewer tokens the plain steps measure faster
 _TOLERANCE = 1e-5
@@ -30,78 +31,78 @@ class _Attention(NamedTuple):
     output: str
 
 
-def fused_graph(graph: Path, heads: int | None) -> Path:
-    """A copy with fused attention; the graph itself if none is found or the copy's outputs differ."""
-    if not heads:
+def fused_graph(graph: Path, heads: int | None, has_head: bool = False, is_portable: bool = False) -> Path:
+    """A rewritten copy; the graph itself if no attention is found or the copy's outputs differ.
+
+    Args:
+        has_head: whether to try the last layer on the first token alone, which is all that most heads read.
+        is_portable: whether to keep to standard operators, for another runtime.
+    """
+    if not heads or (is_portable and not has_head):
         return graph
-    key = files_key([*inspect_model(graph)[1], Path(__file__)], ["onnxruntime"])
-    fused = cached_folder("fused", [key, heads], lambda folder: _save(graph, heads, folder)) / "model.onnx"
+
+    def build(folder: Path) -> None:
+        onnx, target = require("onnx", "chunked"), folder / "model.onnx"
+        feeds = [example_feed([_SHORTEST_FUSED, other]) for other in (_SHORTEST_FUSED, 9)]
+        for first_token in (True, False) if has_head else (False,):
+            with suppress(
+                Exception
+            ):  # the source is used instead, and opening it reports any fault of its own
+                model = onnx.load(graph)
+                _rewrite(model, heads, first_token, is_portable)
+                save(model, target)
+                if relative_error(plain_run(target, feeds), plain_run(graph, feeds)) <= _TOLERANCE:
+                    return
+            empty(folder)
+
+    key = [files_key([*inspect_model(graph).files, Path(__file__)], ["onnxruntime"]), heads]
+    fused = cached_folder("fused", [key, has_head, is_portable], build) / "model.onnx"
     return fused if fused.is_file() else graph
 
 
-def _save(source: Path, heads: int, folder: Path) -> None:
-    onnx, target = require("onnx", "chunked"), folder / "model.onnx"
-    with suppress(Exception):  # the source is used instead, and opening it reports any fault of its own
-        model = onnx.load(source)
-        if _fuse(model, heads):
-            onnx.save(model, target, save_as_external_data=True, location="model.onnx_data")
-            feeds = [example_feed([_SHORTEST_FUSED, other]) for other in (_SHORTEST_FUSED, 9)]
-            if relative_error(plain_run(target, feeds), plain_run(source, feeds)) <= _TOLERANCE:
-                return
-    empty(folder)
+def _rewrite(model: Any, heads: int, first_token: bool, is_portable: bool) -> None:
+    links, attentions = Links(model.graph), []
+    for name in links.makers:
+        with suppress(LookupError, ValueError):
+            attentions.append(_attention_ending_in(links, name))
+    last, masks = attentions[-1], set()
+    new_nodes = _for_first_token(model.graph, links, attentions.pop()) if first_token else {}
+    if first_token:
+        steps = Steps(f"{last.output}/first")
+        mask = steps.add("Slice", last.mask, *np.array([[0], [1], [-2]], np.int64))
+        _write_plain(steps, last._replace(mask=mask), heads, last.output)
+        new_nodes[last.output] = steps.nodes
+    for attention in [] if is_portable else attentions:
+        condition = [] if attention.mask in masks else _condition(attention).nodes
+        masks.add(attention.mask)
+        new_nodes[attention.output] = [*condition, *_choice(attention, heads)]
+    replace(model, new_nodes)
 
 
-def _fuse(model: Any, heads: int) -> bool:
-    helper, graph = require("onnx", "chunked").helper, model.graph
-    found = {attention.output: attention for attention in _Finder(graph).attentions()}
-    first_with_mask = {attention.mask: attention for attention in reversed(found.values())}
-    needed = {output.name for output in graph.output}
-    kept = []
-    for node in reversed(graph.node):  # backwards, to drop what only the replaced steps used
-        if attention := found.get(node.output[0]):
-            kept += reversed(_choice(attention, heads))
-            if first_with_mask[attention.mask] is attention:
-                kept += reversed(_condition(attention).nodes)
-            needed.update(attention.inputs, [attention.mask])
-        elif needed.intersection(node.output):
-            kept.append(node)
-            needed.update(node.input)
-    copied = helper.make_graph(kept[::-1], graph.name, [], [])
-    graph.ClearField("node")
-    graph.node.extend(copied.node)
-    if all(opset.domain != "com.microsoft" for opset in model.opset_import):
-        model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    return bool(found)
+def _for_first_token(graph: Any, links: Links, last: _Attention) -> dict[str, list[Any]]:
+    """Cut the last attention's queries, and the residuals added after it, down to one token."""
+
+    def on_first_token(node: Any, position: int) -> list[Any]:
+        steps = Steps(f"{node.output[0]}/first")
+        node.input[position] = steps.add("Slice", node.input[position], *np.array([[0], [1], [1]], np.int64))
+        return [*steps.nodes, node]
+
+    projection = links.makers[last.inputs[0]]
+    if projection.op_type == "Add":
+        projection = next(links.makers[x] for x in projection.input if links.constant_shape(x) is None)
+    new_nodes, later = {projection.output[0]: on_first_token(projection, 0)}, {last.output}
+    for node in graph.node:
+        if later.intersection(all_inputs(node)):
+            later.update(node.output)
+            for position, name in enumerate(node.input if node.op_type == "Add" else []):
+                if name not in later and links.constant_shape(name) is None:
+                    new_nodes[node.output[0]] = on_first_token(node, position)
+    return new_nodes
 
 
-class _Steps:
-    """Nodes being written, whose results are named under one prefix. An array as input becomes a constant."""
-
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
-        self.nodes: list[Any] = []
-
-    def add(self, operator: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
-        onnx = require("onnx", "chunked")
-        names = [
-            each if isinstance(each, str) else self.add("Constant", value=onnx.numpy_helper.from_array(each))
-            for each in inputs
-        ]
-        output = output or f"{self.prefix}/{len(self.nodes)}"
-        # ONNX Runtime 1.22 finds a node by its name when it saves the node's branches.
-        self.nodes.append(onnx.helper.make_node(operator, names, [output], output, **attributes))
-        return output
-
-    def as_branch(self) -> Any:
-        onnx = require("onnx", "chunked")
-        result = onnx.helper.make_tensor_value_info(self.nodes[-1].output[0], onnx.TensorProto.FLOAT, None)
-        computed = [node for node in self.nodes if node.op_type != "Constant"]
-        return onnx.helper.make_graph(computed, self.prefix, [], [result])
-
-
-def _condition(attention: _Attention) -> _Steps:
+def _condition(attention: _Attention) -> Steps:
     """Whether the mask hides nothing and the sequences are long."""
-    steps = _Steps(f"{attention.mask}/fuse")
+    steps = Steps(f"{attention.mask}/fuse")
     largest = steps.add("ReduceMax", steps.add("Abs", attention.mask), keepdims=0)
     hides_nothing = steps.add("Equal", largest, np.array(0, np.float32))
     length = steps.add("Gather", steps.add("Shape", attention.inputs[0]), np.array(1, np.int64))
@@ -110,59 +111,39 @@ def _condition(attention: _Attention) -> _Steps:
     return steps
 
 
-def _choice(attention: _Attention, heads: int) -> list[Any]:
-    fused, plain = _Steps(f"{attention.output}/fused"), _Steps(f"{attention.output}/plain")
-    settings: dict[str, Any] = {"domain": "com.microsoft", "num_heads": heads, "scale": attention.scale}
-    fused.add("MultiHeadAttention", *attention.inputs, **settings)
-
+def _write_plain(steps: Steps, attention: _Attention, heads: int, output: str = "") -> None:
     queries, keys, values = (
-        plain.add("Transpose", plain.add("Reshape", name, np.array([0, 0, heads, -1], np.int64)), perm=order)
+        steps.add("Transpose", steps.add("Reshape", name, np.array([0, 0, heads, -1], np.int64)), perm=order)
         for name, order in zip(attention.inputs, _ORDERS, strict=True)
     )
-    scores = plain.add("Mul", plain.add("MatMul", queries, keys), np.array(attention.scale, np.float32))
-    weights = plain.add("Softmax", plain.add("Add", scores, attention.mask), axis=3)
-    mixed = plain.add("Transpose", plain.add("MatMul", weights, values), perm=_HEADS_FIRST)
-    plain.add("Reshape", mixed, np.array([0, 0, -1], np.int64))
+    scores = steps.add("Mul", steps.add("MatMul", queries, keys), np.array(attention.scale, np.float32))
+    weights = steps.add("Softmax", steps.add("Add", scores, attention.mask), axis=3)
+    mixed = steps.add("Transpose", steps.add("MatMul", weights, values), perm=_HEADS_FIRST)
+    steps.add("Reshape", mixed, np.array([0, 0, -1], np.int64), output=output)
 
-    # The constants stay outside: ONNX Runtime up to 1.30 saves those of a branch twice.
-    outer = _Steps(attention.output)
+
+def _choice(attention: _Attention, heads: int) -> list[Any]:
+    fused, plain = Steps(f"{attention.output}/fused"), Steps(f"{attention.output}/plain")
+    settings: dict[str, Any] = {"domain": MICROSOFT, "num_heads": heads, "scale": attention.scale}
+    fused.add("MultiHeadAttention", *attention.inputs, **settings)
+    _write_plain(plain, attention, heads)
+    outer = Steps(attention.output)
     outer.nodes = [node for node in plain.nodes if node.op_type == "Constant"]
     branches = {"then_branch": fused.as_branch(), "else_branch": plain.as_branch()}
     outer.add("If", f"{attention.mask}/fuse", output=attention.output, **branches)
     return outer.nodes
 
 
-class _Finder:
+def _attention_ending_in(links: Links, output: str) -> _Attention:
     """Recognises softmax(q k' * scale + mask) v, as transformers' eager attention exports it."""
-
-    def __init__(self, graph: Any) -> None:
-        self._makers = {name: node for node in graph.node for name in node.output}
-        self._constants = {tensor.name: tensor for tensor in graph.initializer}
-        self._constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
-
-    def attentions(self) -> list[_Attention]:
-        found = []
-        for name in self._makers:
-            with suppress(LookupError, ValueError):
-                found.append(self._ending_in(name))
-        return found
-
-    def _ending_in(self, output: str) -> _Attention:
-        (mixed,) = self._inputs(self._inputs(output, "Reshape")[0], "Transpose", _HEADS_FIRST)
-        weights, values = self._inputs(mixed, "MatMul")
-        scaled, mask = self._inputs(self._inputs(weights, "Softmax")[0], "Add")
-        divides = self._makers[scaled].op_type == "Div"
-        scores, constant = self._inputs(scaled, "Div" if divides else "Mul")
-        factor = require("onnx", "chunked").numpy_helper.to_array(self._constants[constant]).item()
-        inputs = [
-            self._inputs(self._inputs(name, "Transpose", order)[0], "Reshape")[0]
-            for name, order in zip([*self._inputs(scores, "MatMul"), values], _ORDERS, strict=True)
-        ]
-        return _Attention(inputs, mask, 1 / factor if divides else factor, output)
-
-    def _inputs(self, name: str, operator: str, order: list[int] | None = None) -> list[str]:
-        """Those of the node that makes `name`, which must be of this kind."""
-        node = self._makers[name]
-        if node.op_type != operator or (order and list(node.attribute[0].ints) != order):
-            raise LookupError(name)
-        return list(node.input)
+    (mixed,) = links.inputs(links.inputs(output, "Reshape")[0], "Transpose", _HEADS_FIRST)
+    weights, values = links.inputs(mixed, "MatMul")
+    scaled, mask = links.inputs(links.inputs(weights, "Softmax")[0], "Add")
+    divides = links.makers[scaled].op_type == "Div"
+    scores, constant = links.inputs(scaled, "Div" if divides else "Mul")
+    factor = links.value(constant).item()
+    inputs = [
+        links.inputs(links.inputs(name, "Transpose", order)[0], "Reshape")[0]
+        for name, order in zip([*links.inputs(scores, "MatMul"), values], _ORDERS, strict=True)
+    ]
+    return _Attention(inputs, mask, 1 / factor if divides else factor, output)

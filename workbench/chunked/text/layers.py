@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.chunked.text.model_files import check_settings, read_json, refusal, required_json
+from workbench.chunked.text.similarity import unit_rows
 from workbench.core.checks import one_of
 from workbench.core.errors import WorkbenchError
 from workbench.core.extras import require
@@ -41,15 +42,22 @@ def _gelu(x: np.ndarray) -> np.ndarray:
     return x * ndtr(x)
 
 
-_ACTIVATIONS: dict[str, Layer] = {
+ACTIVATIONS: dict[str, Layer] = {
     "Identity": lambda x: x,
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
     "LeakyReLU": lambda x: np.maximum(x, 0.01 * x),
     "GELU": _gelu,
-    "Sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),  # small scores keep their digits, and so their order
     "SiLU": lambda x: x * (1 + np.tanh(x / 2)) / 2,
 }
+
+
+def activation_named(name: str, where: Path, setting: str) -> Layer:
+    activation = ACTIVATIONS.get(name.rpartition(".")[2])
+    if activation is None or not name.startswith("torch.nn."):
+        raise refusal(where, setting, name)
+    return activation
 
 
 @dataclass(frozen=True)
@@ -83,17 +91,16 @@ def _check_layer(path: Path, config: dict[str, Any], acts_on: str, known: list[s
 
 def _normalize(folder: Path, acts_on: str) -> Layer:
     _check_layer(path := folder / "config.json", read_json(path, {}), acts_on, [])
-    return lambda vectors: vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return unit_rows
 
 
 def _dense(folder: Path, acts_on: str) -> Layer:
     config = required_json(path := folder / "config.json")
     known = ["in_features", "out_features", "bias", "activation_function", "use_residual"]
     _check_layer(path, config, acts_on, known)
-    name = config.get("activation_function", "torch.nn.Tanh")
-    activation = _ACTIVATIONS.get(name.rpartition(".")[2])
-    if activation is None or not name.startswith("torch.nn."):
-        raise refusal(path, "activation_function", name)
+    activation = activation_named(
+        config.get("activation_function", "torch.nn.Tanh"), path, "activation_function"
+    )
     weights = _weights(folder)
     weight, bias = weights["linear.weight"], weights["linear.bias"] if config.get("bias", True) else 0.0
     if not config.get("use_residual"):

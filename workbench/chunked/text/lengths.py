@@ -5,6 +5,7 @@ advance, so the graph is compared with the model again when a text is longer tha
 """
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,7 +36,7 @@ class LengthCheck:
     """Call it with a text's number of tokens. The longest that passed is kept in the cache."""
 
     def __init__(
-        self, transformer: Transformer, tokenizer: Tokenizer, graph: Graph, session: Session
+        self, transformer: Transformer, tokenizer: Tokenizer, graph: Graph, session: Callable[[], Session]
     ) -> None:
         self._transformer, self._tokenizer = transformer, tokenizer
         self._graph, self._session, self._lock = graph, session, threading.Lock()
@@ -74,7 +75,8 @@ class LengthCheck:
         try:
             # A fresh model: after one short text, BigBird never uses sparse attention again.
             with pytorch_model(self._transformer, self._graph.inputs, attention) as model:
-                expected = model_states(model, {name: rows[:1] for name, rows in feed.items()})[:, :length]
+                expected = model_states(model, {name: rows[:1] for name, rows in feed.items()})
+            expected = self._start(expected, length)
             error = relative_error(self._states(feed, length), expected)
         except Exception as failure:  # a model may raise anything
             raise WorkbenchError(
@@ -91,14 +93,17 @@ class LengthCheck:
     def _states(self, feed: dict[str, np.ndarray], width: int) -> np.ndarray:
         """The graph's, for the start of the first row."""
         start = {name: rows[:1, :width] for name, rows in feed.items()}
-        return graph_states(self._session, start, self._graph.path)
+        return graph_states(self._session(), start, self._graph.path, self._transformer.has_head)
+
+    def _start(self, output: np.ndarray, width: int) -> np.ndarray:
+        return output if self._transformer.has_head else output[:, :width]
 
     def _refuse_padding_that_matters(self) -> None:
         """Texts run without their padding, which gives most models the same result sooner."""
         transformer = self._transformer
         feed = example_feed([3, CHECKED_TOKENS], transformer.config.get("vocab_size", 0))
         feed["input_ids"][0, 3:] = self._tokenizer.pad_id
-        padded = self._states(feed, min(CHECKED_TOKENS, self._tokenizer.max_length))[:, :3]
+        padded = self._start(self._states(feed, min(CHECKED_TOKENS, self._tokenizer.max_length)), 3)
         if not self._tokenizer.has_mask or relative_error(self._states(feed, 3), padded) > TOLERANCE:
             where = f"{transformer.folder}, whose results depend on padding,"
             raise refusal(where, "processing_kwargs", transformer.call_options)

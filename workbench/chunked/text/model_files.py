@@ -9,9 +9,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from workbench.chunked.cache import digest
 from workbench.core.errors import WorkbenchError
 from workbench.core.extras import how_to_install
-from workbench.core.files import sha256_of
 from workbench.models import hub
 
 _ONNX_FILES = ("onnx/model.onnx", "model.onnx")
@@ -75,7 +75,7 @@ def files_key(files: Iterable[Path], packages: list[str]) -> dict[str, str]:
     except metadata.PackageNotFoundError as error:
         raise WorkbenchError(f"{error}. {how_to_install('chunked')}") from error
     try:
-        return {**versions, **{path.name: sha256_of(path) for path in files}}
+        return {**versions, **{path.name: digest(path) for path in files}}
     except OSError as error:
         raise WorkbenchError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
@@ -121,4 +121,4 @@ def check_settings(
 
 
 def refusal(where: object, name: str, value: Any) -> WorkbenchError:
-    return WorkbenchError(f"{where} sets {name} to {value!r:.100}, which Encoder does not support.")
+    return WorkbenchError(f"{where} sets {name} to {value!r:.100}, which is not supported.")

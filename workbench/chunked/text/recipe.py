@@ -3,7 +3,9 @@
 import platform
 import re
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ _STOCK_MODULE = (
 )
 _TASK_HEAD = r"For\w*(Classification|QuestionAnswering|MultipleChoice|NextSentence|Retrieval)"
 _OVERALL_SETTINGS = "__version__ prompts default_prompt_name similarity_fn_name truncate_dim requirements"
+_NO_PROMPTS = {"query": "", "document": ""}
 _POOLED_WITHOUT_PROMPT = [f"hkunlp/instructor-{size}" for size in ("base", "large", "xl")]  # known by name
 
 
@@ -32,6 +35,9 @@ class Recipe:
     prompt: str = ""
     token_layers: tuple[Layer, ...] = ()
     layers: tuple[Layer, ...] = ()
+    prompts: Mapping[str, str] = field(default_factory=lambda: _NO_PROMPTS)
+    truncate_dim: int | None = None
+    similarity: str = "cosine"
 
     def pool(self, states: np.ndarray, prompt_tokens: int) -> np.ndarray:
         for layer in self.token_layers:
@@ -44,11 +50,17 @@ class Recipe:
         return pooled.astype(np.float32, copy=False)
 
 
-def read_recipe(folder: Path, hub_name: str = "") -> Recipe:
+@contextmanager
+def settings_errors(folder: Path) -> Iterator[None]:
     try:
-        recipe = _from_modules(folder, hub_name) if (folder / "modules.json").exists() else _plain(folder)
+        yield
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise WorkbenchError(f"The settings of the model in {folder} are damaged: {error!r}.") from error
+
+
+def read_recipe(folder: Path, hub_name: str = "") -> Recipe:
+    with settings_errors(folder):
+        recipe = _from_modules(folder, hub_name) if (folder / "modules.json").exists() else _plain(folder)
     if "auto_map" in recipe.transformer.config and not shipped_onnx(recipe.transformer.folder):
         warnings.warn(f"The auto_map of {folder} names code of its own, which is not run.", stacklevel=3)
     return recipe
@@ -71,16 +83,23 @@ def _plain(folder: Path) -> Recipe:
     return Recipe(transformer, Pooling(("lasttoken" if is_causal else "mean",)))
 
 
-def _from_modules(folder: Path, hub_name: str) -> Recipe:
+def overall_settings(
+    folder: Path, model_type: str, also: str = ""
+) -> tuple[dict[str, Any], dict[str, str], str]:
+    """The model's own settings, its prompts by name, and the prompt that it uses by default."""
     overall = read_json(path := folder / "config_sentence_transformers.json", {})
-    only = {"model_type": ("SentenceTransformer",)}
-    check_settings(path, overall, _OVERALL_SETTINGS.split(), only, is_fatal=False)
+    known = [*_OVERALL_SETTINGS.split(), *also.split()]
+    check_settings(path, overall, known, {"model_type": (model_type,)}, is_fatal=False)
     _check_requirements(path, overall.get("requirements") or {})
-    prompts = {None: "", "query": "", "document": "", **(overall.get("prompts") or {})}
-    if (prompt_name := overall.get("default_prompt_name")) not in prompts:
-        raise WorkbenchError(f"{path} has the default_prompt_name {prompt_name!r}, and no such prompt.")
+    prompts = {name: text or "" for name, text in (_NO_PROMPTS | (overall.get("prompts") or {})).items()}
+    if (name := overall.get("default_prompt_name")) not in (None, *prompts):
+        raise WorkbenchError(f"{path} has the default_prompt_name {name!r}, and no such prompt.")
+    return overall, prompts, prompts.get(name, "")
 
-    modules = _modules(folder)
+
+def _from_modules(folder: Path, hub_name: str) -> Recipe:
+    overall, prompts, prompt = overall_settings(folder, "SentenceTransformer")
+    modules = read_modules(folder)
     kinds = [kind for kind, _ in modules]
     pooled_at = kinds.index("Pooling") if "Pooling" in kinds else 0
     before, after = modules[1:pooled_at], modules[pooled_at + 1 :]
@@ -101,13 +120,13 @@ def _from_modules(folder: Path, hub_name: str) -> Recipe:
         raise refusal(f"{folder}, with include_prompt off,", "processing_kwargs", transformer.call_options)
     layers = [LAYER_READERS[kind](place, SENTENCE) for kind, place in after]
     if (kept := overall.get("truncate_dim")) is not None:
-        whole_number(f"truncate_dim in {path}", kept, 1)
-        layers.append(lambda vectors: vectors[:, :kept])
+        whole_number(f"truncate_dim of {folder}", kept, 1)
     token_layers = tuple(LAYER_READERS[kind](place, TOKENS) for kind, place in before)
-    return Recipe(transformer, pooling, prompts[prompt_name] or "", token_layers, tuple(layers))
+    similarity = overall.get("similarity_fn_name") or "cosine"
+    return Recipe(transformer, pooling, prompt, token_layers, tuple(layers), prompts, kept, similarity)
 
 
-def _modules(folder: Path) -> list[tuple[str, Path]]:
+def read_modules(folder: Path) -> list[tuple[str, Path]]:
     """Each one's class and folder. A class from any other package keeps its full name."""
     path, modules = folder / "modules.json", []
     try:

@@ -4,6 +4,7 @@ transformers sets the tokenizer up once, and it is saved. Only a chat template n
 """
 
 import json
+from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,9 @@ _STRUCTURED_SIGNS = ("content[0]", ".type", "'type'", '"type"', "message.content
 _FLAT_MODELS = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
 
 
+Text = str | tuple[str, str]
+
+
 class Tokens(NamedTuple):
     ids: list[int]
     type_ids: list[int]
@@ -39,6 +43,8 @@ class Tokenizer:
         files += [*folder.glob("additional_chat_templates/*"), Path(__file__)]
         key = [files_key(files, ["transformers"]), transformer.tokenizer_options, transformer.lower_case]
         saved = cached_folder("tokenizers", key, lambda target: _save(transformer, target))
+        self.key, self._transformer = saved.name, transformer
+        self._limited: dict[int, Tokenizer] = {}
         facts = json.loads((saved / "facts.json").read_bytes())
         if transformer.pads_always and (call.get("padding_side") or facts["padding_side"]) == "left":
             raise refusal(f"{folder}, which pads on the left,", "processing_kwargs", call)
@@ -55,18 +61,29 @@ class Tokenizer:
         self.max_length = limit if cuts else _NO_LIMIT
         self._pads_to = limit if call.get("padding") == "max_length" and limit < _NO_LIMIT else 0
         self._multiple = (transformer.pads_always and call.get("pad_to_multiple_of")) or 1
-        self.backend.enable_truncation(self.max_length, direction=facts["truncation_side"])
+        strategy = "only_first" if call.get("truncation") == "only_first" else "longest_first"
+        self.backend.enable_truncation(self.max_length, strategy=strategy, direction=facts["truncation_side"])
         uses_template = (
             facts["has_template"] if transformer.uses_template is None else transformer.uses_template
         )
+        if uses_template and transformer.has_head:
+            raise WorkbenchError(f"{folder} puts its pairs through a chat template, which is not supported.")
         self._template = _ChatTemplate(transformer, self.max_length) if uses_template else None
 
-    def __call__(self, texts: list[str], prompt: str) -> list[Tokens]:
+    def __call__(self, texts: Sequence[Text], prompt: str) -> list[Tokens]:
         if self._template:
-            return self._template(texts, prompt)
-        prompted = [prompt + text for text in texts]
-        encodings = self.backend.encode_batch_fast(prompted, add_special_tokens=self._adds_special)
+            return self._template(list(map(str, texts)), prompt)
+        prompted = [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
+        try:
+            encodings = self.backend.encode_batch_fast(prompted, add_special_tokens=self._adds_special)
+        except Exception as error:  # the library raises no narrower kind
+            raise WorkbenchError(f"The tokenizer failed: {first_line(error)}") from error
         return [Tokens(each.ids, each.type_ids, bool(each.overflowing)) for each in encodings]
+
+    def limited_to(self, max_length: int) -> "Tokenizer":
+        if whole_number("max_length", max_length, 1) not in self._limited:
+            self._limited[max_length] = Tokenizer(self._transformer, max_length)
+        return self._limited[max_length]
 
     def padded_length(self, length: int) -> int:
         """What sentence-transformers would pad a lone text to."""
@@ -80,7 +97,7 @@ class Tokenizer:
     def _length_limit(self, transformer: Transformer, asked: int | None, tokenizer_limit: float) -> int:
         positions, call = transformer.positions or _NO_LIMIT, transformer.call_options
         if asked is not None:
-            fewest = self.backend.num_special_tokens_to_add(False) + 1
+            fewest = self.backend.num_special_tokens_to_add(transformer.has_head) + 1 + transformer.has_head
             if not fewest <= whole_number("max_length", asked, 1) <= positions:
                 raise WorkbenchError(
                     f"For this model max_length must be from {fewest} to {positions}, not {asked}."
@@ -164,7 +181,7 @@ def _save(transformer: Transformer, target: Path) -> None:
     tokenizer.backend_tokenizer.save(str(target / "tokenizer.json"))
     saved = _backend(target, tokenizer.split_special_tokens)
     if [encoding.ids for encoding in saved.encode_batch(_TRIAL_TEXTS)] != expected["input_ids"]:
-        raise WorkbenchError(f"{type(tokenizer).__name__} has steps in Python, which Encoder does not run.")
+        raise WorkbenchError(f"{type(tokenizer).__name__} has steps in Python, which are not run.")
     facts = {
         "max_length": tokenizer.model_max_length,
         "pad_id": tokenizer.pad_token_id or 0,

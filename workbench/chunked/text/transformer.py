@@ -9,7 +9,7 @@ from workbench.chunked.text.model_files import check_settings, read_json, refusa
 from workbench.core.checks import whole_number
 from workbench.core.errors import WorkbenchError
 
-TOKEN_OUTPUT, POOLED_OUTPUT = "last_hidden_state", "pooler_output"
+TOKEN_OUTPUT, POOLED_OUTPUT, SCORES = "last_hidden_state", "pooler_output", "logits"
 
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _OLD_NAMES = {
@@ -18,8 +18,8 @@ _OLD_NAMES = {
     "config_args": "config_kwargs",
 }
 _FOLLOWED = "max_seq_length do_lower_case modality_config module_output_name processing_kwargs"
-# These act only on a GPU, or in encode_query and encode_document.
-_WITHOUT_EFFECT = "backend cache_dir unpad_inputs query_length document_length query_expansion"
+_BY_TASK = ("query_length", "document_length", "query_expansion")  # for encode_query and encode_document
+_WITHOUT_EFFECT = "backend cache_dir unpad_inputs"  # they act only on a GPU
 # sentence-transformers overwrites these, whatever the file says.
 _HUB_OPTIONS = {"subfolder", "token", "cache_dir", "revision", "local_files_only", "trust_remote_code"}
 _LOADING_OPTIONS = "dtype torch_dtype attn_implementation add_pooling_layer device_map low_cpu_mem_usage"
@@ -50,6 +50,12 @@ class Transformer:
     uses_template: bool | None  # None: whenever the tokenizer has a chat template
     message_format: str
     template_options: dict[str, Any]
+    task_options: dict[str, Any]
+
+    @property
+    def has_head(self) -> bool:
+        """Whether it gives scores for a text, and not a state for each token."""
+        return self.output == (SCORES,)
 
     @property
     def positions(self) -> int | None:
@@ -64,7 +70,7 @@ class Transformer:
     @property
     def changes_model(self) -> bool:
         """Whether the settings ask for what a shipped ONNX graph does not compute."""
-        return bool(self.config_changes) or self.output != (TOKEN_OUTPUT,)
+        return bool(self.config_changes) or self.output not in ((TOKEN_OUTPUT,), (SCORES,))
 
     @property
     def pads_always(self) -> bool:
@@ -78,18 +84,19 @@ def settings_files(folder: Path) -> list[Path]:
     return [folder / f"sentence_{family}_config.json" for family in _FAMILIES]
 
 
-def read_transformer(folder: Path, is_module: bool) -> Transformer:
+def read_transformer(folder: Path, is_module: bool, has_head: bool = False) -> Transformer:
     """A plain model, which is no module of a sentence-transformers folder, has no settings."""
     if (adapter := folder / "adapter_config.json").exists():
         raise WorkbenchError(f"{adapter} describes a PEFT adapter. Merge it into the weights and save those.")
     config = required_json(folder / "config.json")
     for part in config.keys() & {"vision_config", "audio_config"}:
-        raise WorkbenchError(f"{folder / 'config.json'} has a {part}. Encoder runs models of text alone.")
+        raise WorkbenchError(f"{folder / 'config.json'} has a {part}. Only models of text alone are run.")
     path = next((path for path in settings_files(folder) if is_module and read_json(path, {})), None)
     settings = read_json(path, {}) if path else {}
     settings |= {new: settings[old] for old, new in _OLD_NAMES.items() if old in settings}
-    known = [*_FOLLOWED.split(), *_WITHOUT_EFFECT.split(), *_OLD_NAMES, *_OLD_NAMES.values()]
-    only = {"transformer_task": ("feature-extraction",), "tokenizer_name_or_path": (None,)}
+    known = [*_FOLLOWED.split(), *_BY_TASK, *_WITHOUT_EFFECT.split(), *_OLD_NAMES, *_OLD_NAMES.values()]
+    task = "sequence-classification" if has_head else "feature-extraction"
+    only = {"transformer_task": (task,), "tokenizer_name_or_path": (None,)}
     check_settings(path, settings, known, only)
 
     loading, tokenizer_options, changes = (
@@ -102,12 +109,14 @@ def read_transformer(folder: Path, is_module: bool) -> Transformer:
         tokenizer_options.setdefault("model_max_length", whole_number(f"max_seq_length in {path}", length, 1))
     stated = [each.get(key) for each in (loading, changes, config) for key in ("dtype", "torch_dtype")]
     if (dtype := next((name for name in stated if name not in (None, "auto")), "float32")) != "float32":
-        warnings.warn(f"{folder} has the dtype {dtype}. Encoder computes in float32.", stacklevel=2)
+        warnings.warn(f"{folder} has the dtype {dtype}. Its weights are read as float32.", stacklevel=2)
     changes = {
         key: value for key, value in changes.items() if key not in ("dtype", "torch_dtype", "use_cache")
     }
 
-    modalities = settings.get("modality_config", {"text": {"method_output_name": TOKEN_OUTPUT}})
+    modalities = settings.get(
+        "modality_config", {"text": {"method_output_name": SCORES if has_head else TOKEN_OUTPUT}}
+    )
     check_settings(f"modality_config in {path}", modalities, ["text", "message"])
     uses_template = "message" in modalities
     method = modalities["message" if uses_template else "text"]
@@ -117,7 +126,10 @@ def read_transformer(folder: Path, is_module: bool) -> Transformer:
         config=config | changes,
         config_changes=changes,
         output=_output(
-            method, settings.get("module_output_name") if "modality_config" in settings else "", path
+            method,
+            settings.get("module_output_name") if "modality_config" in settings else "",
+            path,
+            has_head,
         ),
         tokenizer_options=tokenizer_options,
         call_options=call_options,
@@ -125,17 +137,22 @@ def read_transformer(folder: Path, is_module: bool) -> Transformer:
         uses_template=uses_template if is_module else None,
         message_format=method.get("format", "auto"),
         template_options=template_options,
+        task_options={name: settings[name] for name in _BY_TASK if settings.get(name) is not None},
     )
 
 
-def _output(method: dict[str, Any], name: str | None, path: Path | None) -> tuple[str | int, ...]:
+def _output(
+    method: dict[str, Any], name: str | None, path: Path | None, has_head: bool
+) -> tuple[str | int, ...]:
     only = {"method": ("forward",), "format": ("auto", "flat", "structured")}
     check_settings(f"modality_config in {path}", method, ["method_output_name"], only)
     keys = method["method_output_name"]
     match output := tuple(keys) if isinstance(keys, list) else (keys,):
-        case ("last_hidden_state",) | ("hidden_states", int()):
+        case ("logits",) if has_head:
+            expected = "scores"
+        case ("last_hidden_state",) | ("hidden_states", int()) if not has_head:
             expected = "token_embeddings"
-        case ("pooler_output",):
+        case ("pooler_output",) if not has_head:
             expected = "sentence_embedding"
         case _:
             raise refusal(path, "method_output_name", keys)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import cycle
 from statistics import median
 from time import perf_counter, sleep
 from typing import Any
@@ -30,6 +31,19 @@ _KEPT = [
     "kind",
     SAMPLES_COLUMN,
 ]
+
+
+class ByTurns:
+    """A method that is given the next of several calls' inputs each time, and keeps its outputs."""
+
+    def __init__(self, method: Callable[[list[Any]], Any], calls: Sequence[list[Any]]) -> None:
+        self._method, self._calls, self._turns = method, calls, cycle(range(len(calls)))
+        self.outputs: list[Any] = [None] * len(calls)
+
+    def __call__(self) -> Any:
+        turn = next(self._turns)
+        self.outputs[turn] = self._method(self._calls[turn])
+        return self.outputs[turn]
 
 
 def measure(

@@ -11,12 +11,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.chunked.parts import Feed
 from workbench.chunked.study.inputs import Corpus
 from workbench.chunked.study.libraries import DEFAULT_BATCH, Embed, dense_multiply, embedding_libraries
 from workbench.chunked.study.models import Model
 from workbench.chunked.study.scales import Grid
-from workbench.chunked.study.strategies import AUTO, PADDED, STOCK_POLICIES, baselines, length_of, unpadded
-from workbench.chunked.study.tables.measuring import measure, named, speedup, status_in
+from workbench.chunked.study.strategies import (
+    AUTO,
+    BASELINES,
+    PADDED,
+    STOCK_POLICIES,
+    baselines,
+    length_of,
+    unpadded,
+)
+from workbench.chunked.study.tables.measuring import ByTurns, measure, named, speedup, status_in
+from workbench.chunked.study.tasks import dealt
 from workbench.chunked.text.recipe import read_recipe
 from workbench.chunked.text.tokenizing import Tokenizer
 from workbench.core.agreement import relative_error
@@ -30,6 +40,7 @@ _TOLERANCE = 1e-4
 def text_table(model: Model, corpora: list[Corpus], grid: Grid) -> pd.DataFrame:
     """Texts to embeddings, tokenising and pooling included. Speed-ups are over the padded batch.
 
+    A corpus is dealt into calls, and a round times one of them, so each method meets every text once.
     The row "dense multiply" does the same arithmetic as plain matrix products, in the same rounds.
     """
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
@@ -64,17 +75,20 @@ def headline_table(text: pd.DataFrame) -> pd.DataFrame:
 
 
 def _one_corpus(model: Model, corpus: Corpus, libraries: dict[str, Embed], grid: Grid) -> pd.DataFrame:
-    encoder, texts = model.encoder, corpus.texts
-    lengths = list(map(length_of, encoder.feeds(texts)))
-    methods = _baseline_embedders(model, texts)
+    encoder, lengths = model.encoder, list(map(length_of, model.encoder.feeds(corpus.texts)))
+    calls = [[corpus.texts[i] for i in hand] for hand in dealt(corpus.texts, grid.calls)]
+    embedders: dict[str, Any] = {name: _baseline(model, name) for name in BASELINES}
     for library, embed in libraries.items():
         tuned = {2 ** max(0, round(math.log2(tokens / np.mean(lengths)))) for tokens in _TOKENS_PER_BATCH}
         for batch in sorted({DEFAULT_BATCH[library], *tuned}):
-            methods[f"{library}, {batch}"] = partial(embed, texts, batch)
-    spinning = [name for name in methods if name.startswith(tuple(DEFAULT_BATCH))]
+            embedders[f"{library}, {batch}"] = partial(
+                lambda embed, size, texts: embed(texts, size), embed, batch
+            )
+    spinning = [name for name in embedders if name.startswith(tuple(DEFAULT_BATCH))]
     for name, policy in {ENCODER: STOCK_POLICIES[AUTO], **grid.rivals}.items():
-        methods[name] = partial(encoder.encode, texts, progress=False, policy=policy)
-    gflop = model.gflop(lengths)
+        embedders[name] = partial(encoder.encode, progress=False, policy=policy)
+    methods: dict[str, Callable[[], Any]] = {name: ByTurns(embed, calls) for name, embed in embedders.items()}
+    gflop = model.gflop(lengths) / len(calls)
     methods[DENSE], dense_gflop = dense_multiply(gflop, encoder.session.cores)
 
     errors = dict.fromkeys(methods, math.nan) | {PADDED: 0.0}
@@ -88,7 +102,14 @@ def _one_corpus(model: Model, corpus: Corpus, libraries: dict[str, Embed], grid:
     labels = {"data": corpus.name, "input": corpus.origin, "model": model.name, "tokens": sum(lengths)}
     with_names = {name: partial(lambda name: (name, methods[name]()), name) for name in methods}
     table = measure(
-        with_names, labels, spinning, grid.rivals, rounds=grid.rounds, check=agrees, seed=grid.seed
+        with_names,
+        labels,
+        spinning,
+        grid.rivals,
+        rounds=len(calls),
+        min_sample_s=0,
+        check=agrees,
+        seed=grid.seed,
     )
     return table.assign(
         error=table.method.map(errors),
@@ -98,14 +119,16 @@ def _one_corpus(model: Model, corpus: Corpus, libraries: dict[str, Embed], grid:
     )
 
 
-def _baseline_embedders(model: Model, texts: list[str]) -> dict[str, Callable[[], Any]]:
-    """Batches of 32 as the texts come, one at a time, and sorted buckets."""
+def _baseline(model: Model, strategy: str) -> Callable[[list[str]], np.ndarray]:
+    """Batches of 32 as the texts come, one at a time, or sorted buckets."""
     encoder, recipe = model.encoder, read_recipe(model.encoder.folder)
     prompt_tokens = Tokenizer(recipe.transformer).prompt_tokens(recipe.prompt)
-    runs = baselines(
-        encoder.session,
-        partial(encoder.feeds, texts),
-        lambda row, feed: recipe.pool(unpadded(row, feed)[0], prompt_tokens),
-        batch=32,
-    )
-    return {name: partial(lambda run: recipe.finish(np.stack(run())), run) for name, run in runs.items()}
+
+    def pooled(row: np.ndarray, feed: Feed) -> np.ndarray:
+        return recipe.pool(unpadded(row, feed)[0], prompt_tokens)
+
+    def embed(texts: list[str]) -> np.ndarray:
+        run = baselines(encoder.session, partial(encoder.feeds, texts), pooled, batch=32)[strategy]
+        return recipe.finish(np.stack(run()))[:, : recipe.truncate_dim]
+
+    return embed
