@@ -1,4 +1,4 @@
-"""`precision=` on small generated models: the answers, the race, and what is said when a precision is no gain."""
+"""`precision=` on small generated models: the answers, the race, and the warnings."""
 
 import subprocess
 import sys

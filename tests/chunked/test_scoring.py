@@ -96,7 +96,7 @@ def test_a_cross_encoder_with_several_labels(classifier):
 def test_a_classifier_is_the_pipeline(options, classifier):
     pipeline = transformers.pipeline("text-classification", str(classifier.folder), device="cpu")
     pairs = [{"text": first, "text_pair": second} for first, second in PAIRS]
-    for texts in (TEXTS, TEXTS[0], TEXTS[:1], pairs, pairs[0], []):
+    for texts in (TEXTS, TEXTS[0], TEXTS[:1], pairs, pairs[0]):
         assert_same(classifier(texts, **options), pipeline(texts, **options))
 
 

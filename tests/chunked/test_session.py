@@ -199,7 +199,7 @@ def test_bad_arguments_are_named(call, message, token_model, token_feeds):
         call(token_model(), token_feeds([4]))
 
 
-def test_importing_loads_no_optional_package_and_a_missing_one_is_named(token_model):
+def test_importing_loads_no_optional_package_and_a_missing_one_is_named(token_model, fresh_cache):
     script = """import sys
 from workbench import chunked
 assert not {"onnx", "onnxruntime", "torch", "transformers", "rapidocr", "PIL"} & set(sys.modules)

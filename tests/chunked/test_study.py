@@ -13,6 +13,8 @@ from PIL import Image
 from workbench import WorkbenchError
 from workbench.chunked import study
 from workbench.chunked.costs import CostModel
+from workbench.chunked.study.claims import _precision_claims
+from workbench.chunked.study.inputs import Corpus
 from workbench.chunked.study.models import WORDS, generated_bert
 from workbench.chunked.study.simulation import simulated_ms
 from workbench.chunked.study.strategies import batches_of
@@ -51,7 +53,7 @@ def model():
 def test_the_run_is_complete_on_generated_inputs_with_all_its_figures(run):
     assert run.manifest["status"] == "complete"
     assert set(run.tables["inputs"].input) == {"generated"}
-    assert set(run.manifest["figures"]) == {"timeline", "text", "mixes", "gain", "scaling", "ocr"}
+    assert set(run.manifest["figures"]) == {"timeline", "headline", "text", "mixes", "gain", "scaling", "ocr"}
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_every_comparison_has_every_rival(name, by, also, run):
 
 @pytest.mark.parametrize(
     "name",
-    ["headline", "text", "mixes_timings", "scaling", "simulation_error", "receipts", "ocr_stages", "pages"],
+    ["float32", "text", "mixes_timings", "scaling", "simulation_error", "receipts", "ocr_stages", "pages"],
 )
 def test_a_users_policy_has_rows_and_a_faulty_one_is_marked(name, run):
     table = run.tables[name].rename(columns={"Encoder over": "method"})
@@ -105,13 +107,65 @@ def test_runs_with_neighbouring_seeds_share_no_page():
 
 def test_the_methods_agree_and_read_the_labels(run):
     tables = {name: rows[rows.status == "ok"] for name, rows in run.tables.items() if "status" in rows}
-    text, backends = tables["text"], tables["backends"]
+    text = tables["text"]
     assert (text.error[text.method != "dense multiply"] < 1e-4).all()
     assert (tables["mixes_timings"].error < 1e-4).all()
-    assert set(backends.method) == {"plain graph", "fused attention (Encoder's)", "OpenVINO streams"}
-    assert (backends.error < 1e-4).all()
     assert (tables["receipts"].accuracy_percent == 100).all()
     assert (tables["pages"].same_text > 0.95).all()
+
+
+def test_precisions_and_waits_are_set_beside_their_rivals(run):
+    precision, waiting = run.tables["precision"].set_index("method"), run.tables["waiting"]
+    assert set(precision.status) == {"ok"}
+    assert precision.passes[["ours, float32", "ours, auto", "fastembed"]].all()
+    assert precision.lowest_cosine["fastembed"] == pytest.approx(1, abs=1e-5)
+    assert precision.change_in_a_batch["ours, auto"] < 1e-3 < precision.change_in_a_batch.max()
+    assert run.tables["headline"]["fastest rival that passes"][0] in precision.index[2:]
+    assert list(waiting.method) == ["fastembed", "ours, float32", "ours, auto"] * 2
+
+
+def test_the_back_ends_of_the_float32_graph_agree(model):
+    backends = study.backends_table(model, study.load_corpora(SMOKE), SMOKE)
+    assert set(backends.method) == {"plain graph", "fused attention (Encoder's)", "OpenVINO streams"}
+    assert (backends.error < 1e-4).all()
+
+
+@pytest.mark.slow
+def test_every_rival_reranks_and_classifies_as_we_do(model, with_head):
+    grid = replace(SMOKE, scale="paper", calls=2)
+    named = {"reranker": str(with_head(num_labels=1)), "classifier": str(with_head())}
+    tasks = study.load_tasks(grid, [model], study.load_corpora(SMOKE), **named)
+    table = study.precision_table(tasks, grid)
+    table = table[~table.method.str.endswith("bfloat16")]
+    assert set(table.status) == {"ok"}
+    assert list(table.job.unique()) == ["embed", "rerank", "classify"]
+    exact = table[table.method.str.endswith(("float32", "ONNX", "fastembed"))]
+    assert exact.passes.all() and (exact.groupby("job").score.nunique() <= 1).all()
+    assert (table.lowest_cosine.dropna() > 0.95).all()
+
+
+def test_a_task_is_scored_on_the_calls_that_tuned_nothing(model):
+    grid, texts = replace(SMOKE, calls=2), ["ban", "ban ban", "ban ban ban", "ban ban ban ban"]
+    corpus = Corpus("four", "real", texts, questions=[["0"], ["1"], ["2"], ["3"]])
+    (task,) = study.load_tasks(grid, [model], [corpus])
+    assert task.calls == [texts[::2], texts[1::2]]
+    vectors, queries = np.eye(4), {"1": [0, 0, 1, 0], "3": [0.9, 0, 0, 0.1]}  # found first, and second
+    score = task.score(vectors, vectors, lambda asked: np.array([queries[each] for each in asked]))
+    assert score == pytest.approx(100 * (1 + 1 / np.log2(3)) / 2)
+
+
+def test_the_headline_is_against_the_fastest_rival_that_passes(monkeypatch):
+    monkeypatch.setattr("workbench.chunked.study.claims.has_vnni", lambda: False)
+    times_ms = {"ours, float32": 15, "ours, auto": 10, "reckless": 5, "careful": 13, "slow": 30}
+    tables = [timings(times_ms, task=str(n), job="embed", input="real", setting="") for n in range(6)]
+    table = pd.concat(tables, ignore_index=True).eval("speedup = 15 / median_ms")
+    table = table.assign(low=table.speedup, high=table.speedup, passes=table.method != "reckless")
+    assert set(study.precision_summary(table)["fastest rival that passes"]) == {"careful"}
+    claims = list(_precision_claims(table, ""))
+    assert [claim.ours for claim in claims] == pytest.approx([1.5, 1.3, 1.3])
+    assert {claim.verdict for claim in claims} == {"met"}
+    table.loc[1, "passes"] = False
+    assert {claim.verdict for claim in _precision_claims(table, "")} == {"missed"}
 
 
 def test_the_papers_experiments_are_there_and_the_gain_multiplies_out(run):
@@ -137,7 +191,7 @@ def test_simulated_figures_say_so_and_the_policies_part_only_beyond_two_cores(ru
 
 
 def test_a_smoke_run_claims_no_target(run):
-    assert len(run.tables["scorecard"]) == 10
+    assert len(run.tables["scorecard"]) == 15
     assert set(run.tables["scorecard"].verdict) == {"not comparable"}
 
 
@@ -152,7 +206,8 @@ def test_the_notebook_takes_the_users_model_texts_and_picture(tmp_path, smoke_ru
     }
     tables = smoke_run("chunked", **chosen).tables
     assert set(tables["text"].status) == {"ok"}
-    assert set(tables["headline"].data) == {"mine.txt"}
+    assert set(tables["float32"].data) == {"mine.txt"}
+    assert list(tables["headline"].task) == [f"{chosen['model'].name}: embed mine.txt"]
     assert set(tables["mixes"].model) == {chosen["model"].name}
     assert "mine.png" in set(tables["pages_timings"].page)
 

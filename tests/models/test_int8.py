@@ -24,7 +24,7 @@ block (float[batch, length, 32] x) => (float[batch, length, 32] y) {{
 }}"""
 RNG = np.random.default_rng(0)
 OUTLIERS = np.where(np.arange(32) == 5, 40, 1)
-X = (RNG.standard_normal((6, 50, 32)) * OUTLIERS).astype(np.float32)
+X = (RNG.standard_normal((6, 90, 32)) * OUTLIERS).astype(np.float32)
 
 
 def block(opset=17, half=0.5):
@@ -62,7 +62,7 @@ def test_the_runtime_adds_the_largest_inputs_exactly(run):
     )
     model, weight = onnx.parser.parse_model(text), weight.reshape(256, 256).astype(np.float32)
     model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
-    x = np.ones((7, 256), np.float32)
+    x = np.ones((300, 256), np.float32)
     assert quantize(model, [{"x": x}]) == 1
     np.testing.assert_allclose(run(model, 2 * x), 0, atol=1e-4)
 
@@ -88,5 +88,6 @@ def test_only_scales_by_token_follow_inputs_beyond_the_calibration(run):
 
 def test_a_share_of_the_weights_stays_in_float(run):
     assert quantize(block(), [{"x": X}], float_share=0.2) == 1
-    assert quantize(model := block(), [{"x": X}], float_share=1) == 0
+    model = block()
+    assert quantize(model, [{"x": X}], float_share=1) == 0
     np.testing.assert_allclose(run(model, X), run(block(), X), atol=0.02)

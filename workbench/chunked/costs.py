@@ -27,6 +27,9 @@ class CostModel:
         fixed, linear, quadratic = self.coefficients[threads]
         return fixed + rows * width * (linear + quadratic * width)
 
+    def fastest_threads(self, rows: int, width: int) -> int:
+        return min(self.coefficients, key=lambda threads: self.time_ms(threads, rows, width))
+
     def row_ms(self, width: int) -> float:
         """What one more row costs on one thread."""
         _, linear, quadratic = self.coefficients[1]

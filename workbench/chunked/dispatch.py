@@ -36,6 +36,13 @@ def dispatch(
 
     After a failure or an interrupt no further step starts; those under way end before it is raised.
     """
+    if len(steps) == 1:
+        cores, began_s = budget.take(steps[0].threads), perf_counter()
+        try:
+            run(steps[0])
+        finally:
+            budget.give_back(cores)
+        return [Span(steps[0], tuple(cores), 0.0, 1e3 * (perf_counter() - began_s))]
     waiting = iter(steps)
     next_in_line = threading.Lock()
     spans: list[Span] = []

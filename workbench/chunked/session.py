@@ -21,7 +21,7 @@ from workbench.chunked.job import Job, Policy, planned
 from workbench.chunked.merging import Merger, Outputs
 from workbench.chunked.parts import Feed, Part, Signature
 from workbench.chunked.planning import Span, Step
-from workbench.chunked.policies import checked_policy
+from workbench.chunked.policies import auto, checked_policy
 from workbench.chunked.pool import SessionPool
 from workbench.chunked.prepared import PreparedModel
 from workbench.core.checks import whole_number
@@ -172,7 +172,12 @@ class Session:
         policy = checked_policy(policy)
         outputs = self._signature.output_names(output_names)
         parts = self._signature.parts(feeds)
-        steps, at_once = planned(policy, self._job(parts, outputs), self.cores)
+        if policy is auto and len(parts) == 1:  # planning would add a tenth to a short run
+            costs, (part,) = self._calibration.model if self._calibration.covers([parts]) else None, parts
+            threads = costs.fastest_threads(part.rows, part.width) if costs else self.cores
+            steps, at_once = [Step((part,), threads)], self.cores
+        else:
+            steps, at_once = planned(policy, self._job(parts, outputs), self.cores)
         results: list[Any] = [None] * len(parts)
 
         def run_step(step: Step) -> None:

@@ -23,6 +23,7 @@ from workbench.models.graph_editing import MICROSOFT, Links, Steps, replace, sav
 from workbench.models.runtimes import onnxruntime_session
 
 _HEADROOM = 1.1  # a fixed scale reaches this far beyond the values seen
+_FEWEST_ROWS = 256  # fewer do not show an input's range
 _LEAST_OF = {"FastGelu": -0.1701, "Relu": 0.0}
 _LEVELS_BELOW_ZERO = 24  # of 256, for GELU's dip
 _KEPT_ROWS_PER_FEED = 8
@@ -86,7 +87,7 @@ def quantize(
     for name, products in groups.items():
         weights = [links.value(product.weight) for product in products]
         maker = links.makers[name].op_type if name in links.makers else ""
-        coding = _coding(seen[name], np.hstack(weights), maker, by_token)
+        coding = _coding(seen[name], np.hstack(weights), maker, by_token or seen[name].count < _FEWEST_ROWS)
         steps = Steps(f"{name}/int8")
         codes, step = _write_coding(steps, name, coding, len(weights[0]), _opset(model))
         for product, weight in zip(products, weights, strict=True):

@@ -181,6 +181,8 @@ class Encoder(TextModel):
         vectors = self._run(
             session, [tokenized[i] for i in filled] or self._tokenizer(["a"], ""), policy, pool
         )
+        if len(filled) == len(tokenized):
+            return self._recipe.finish(np.array(vectors, np.float32))
         pooled = np.zeros((len(tokenized), len(vectors[0])), np.float32)
         pooled[filled] = vectors[: len(filled)] or 0
         return self._recipe.finish(pooled)

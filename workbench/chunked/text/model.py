@@ -4,6 +4,7 @@ import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
@@ -132,7 +133,7 @@ class TextModel(ABC):
             policy = at_most(policy, whole_number("batch_size", batch_size, 1))
         options: dict[str, Any] = {"leave": False, "mininterval": 1.0, "delay": 1.0, "ncols": 80}
         done, has_warned, total = 0, False, given.known_count(texts)
-        with tqdm(desc="Encoding", total=total, unit="text", disable=not progress, **options) as bar:
+        with tqdm(desc="Encoding", total=total, unit="text", **options) if progress else nullcontext() as bar:
             for window in self._windows(texts):
                 tokenized = tokenizer(window, prompt)
                 cut = next((i for i, tokens in enumerate(tokenized) if tokens.is_cut), None)
@@ -149,7 +150,8 @@ class TextModel(ABC):
                 except WorkbenchError as error:
                     raise type(error)(f"Among the texts from number {done} on: {error}") from error
                 done += len(window)
-                bar.update(len(window))
+                if bar is not None:
+                    bar.update(len(window))
                 yield block
 
     def _run(

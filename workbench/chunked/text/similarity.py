@@ -13,7 +13,7 @@ _NORM_OF = {"euclidean": 2, "manhattan": 1}
 
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return vectors / np.maximum(np.sqrt((vectors * vectors).sum(1, keepdims=True)), 1e-12)
 
 
 def similarity(name: str, first: Any, second: Any, is_pairwise: bool) -> Any:

@@ -75,7 +75,12 @@ class Tokenizer:
             return self._template(list(map(str, texts)), prompt)
         prompted = [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
         try:
-            encodings = self.backend.encode_batch_fast(prompted, add_special_tokens=self._adds_special)
+            if len(prompted) == 1 and isinstance(
+                prompted[0], str
+            ):  # a batch would wake the library's threads
+                encodings = [self.backend.encode(prompted[0], add_special_tokens=self._adds_special)]
+            else:
+                encodings = self.backend.encode_batch_fast(prompted, add_special_tokens=self._adds_special)
         except Exception as error:  # the library raises no narrower kind
             raise WorkbenchError(f"The tokenizer failed: {first_line(error)}") from error
         return [Tokens(each.ids, each.type_ids, bool(each.overflowing)) for each in encodings]
