@@ -9,7 +9,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from workbench import WorkbenchError
-from workbench.chunked import Encoder
+from workbench.chunked import Encoder, Session
 from workbench.chunked.study.models import WORDS, generated_bert
 
 TEXTS = [" ".join(WORDS[n : 2 * n]) for n in (3, 20, 1, 12, 3)]
@@ -69,6 +69,11 @@ def test_the_constructors_options_the_dimension_and_a_new_limit(folder):
     assert_same(ours.encode(TEXTS), library.encode(TEXTS))
     assert_same(np.concatenate(list(ours.stream(TEXTS))), library.encode(TEXTS))
     assert ours.encode([]).shape == (0, 10)
+    ours.default_prompt_name = library.default_prompt_name = "title"
+    ours.session = Session(ours.onnx_path, 1, merge=False)
+    with pytest.warns(UserWarning, match="is longer") as warned:
+        assert_same(ours.encode(sentences=iter(TEXTS), precision="float32"), library.encode(TEXTS))
+    assert (warned[0].filename, ours.session.cores) == (__file__, 1)
 
 
 def test_batch_size_bounds_a_batch(folder, eager_to_merge, fresh_cache, monkeypatch):
@@ -88,6 +93,7 @@ def test_bad_options_are_named(folder):
         ({"prompt_name": "passage"}, "no prompt named 'passage'. It has: query, document, title"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"truncate_dim": -1}, "truncate_dim must be"),
+        ({"output_value": "token_embeddings"}, "output_value='token_embeddings' is not supported"),
         ({"device": "cuda"}, "on the CPU"),
     ]:
         with pytest.raises(WorkbenchError, match=message):

@@ -52,6 +52,8 @@ def test_padding_that_changes_the_results_is_refused_with_a_warning(batches, tok
     with pytest.warns(UserWarning, match="padding changes the results"):
         groups, _ = batches(token_model(), token_feeds(LENGTHS), pad={"ids": 0, "mask": 1})
     assert groups == [[0, 2, 5], [1, 4], [3]]
+    with pytest.warns(UserWarning, match="padding changes the results"):
+        batches(token_model(), token_feeds(LENGTHS), pad={"ids": 0, "mask": 1}, merge="always")
 
 
 def test_merge_false_and_a_fixed_batch_size_keep_parts_apart(batches, token_model, token_feeds):

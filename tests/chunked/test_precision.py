@@ -1,8 +1,10 @@
 """`precision=` on small generated models: the answers, the race, and the warnings."""
 
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -136,6 +138,30 @@ def test_a_choice_made_on_one_query_is_made_again_on_a_corpus_but_never_within_a
     (second := Encoder(bert, precision="auto")).encode(TEXTS)
     assert (first.choice.own_texts, second.choice.own_texts) == (1, len(TEXTS))
     assert first.calibrate(TEXTS[:5]).own_texts == 5
+
+
+def test_a_choice_is_not_reused_with_other_settings_or_after_a_full_disk(
+    bert, only, fresh_cache, monkeypatch, tmp_path
+):
+    only([INT8])
+    folder = shutil.copytree(bert, tmp_path / "model")
+    with monkeypatch.context() as patch:
+        patch.setattr(engines, "save", mock.Mock(side_effect=OSError(28, "No space left on device")))
+        assert Encoder(folder, precision="auto").calibrate(TEXTS).engine == FLOAT32
+    Encoder(folder, precision="auto").calibrate(TEXTS, cache=False)
+    encoder = Encoder(folder, precision="auto")
+    assert encoder.choice is None
+    encoder.encode(TEXTS)
+    assert Encoder(folder, precision="auto").choice.engine == INT8
+    assert Encoder(folder, precision="auto", truncate_dim=4).choice is None
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text("{}")
+    assert Encoder(folder, precision="auto").choice is None
+
+
+def test_one_product_may_feed_the_next_as_in_albert(with_head):
+    classifier = Classifier(with_head("Albert", embedding_size=16), precision="int8", max_error=1)
+    assert classifier.choice.engine == INT8
 
 
 def test_auto_keeps_float32_under_a_strict_bar(with_head, only, fresh_cache):

@@ -119,7 +119,7 @@ def test_precisions_and_waits_are_set_beside_their_rivals(run):
     assert set(precision.status) == {"ok"}
     assert precision.passes[["ours, float32", "ours, auto", "fastembed"]].all()
     assert precision.lowest_cosine["fastembed"] == pytest.approx(1, abs=1e-5)
-    assert precision.change_in_a_batch["ours, auto"] < 1e-3 < precision.change_in_a_batch.max()
+    assert precision.change_in_a_batch["ours, auto"] < 1e-5 < precision.change_in_a_batch.max()
     assert run.tables["headline"]["fastest rival that passes"][0] in precision.index[2:]
     assert list(waiting.method) == ["fastembed", "ours, float32", "ours, auto"] * 2
 

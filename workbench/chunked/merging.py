@@ -18,7 +18,9 @@ Run = Callable[[Outputs, Feed], list[Any]]
 
 # These choose one scale for the whole batch. A trial could pass by luck, so they are refused by name.
 _DYNAMIC_QUANTIZATION = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
+_ROUNDING = {*_DYNAMIC_QUANTIZATION, "QuantizeLinear", "MatMulNBits"}
 _TRIAL_TOLERANCE = 2e-5
+_ROUNDING_TOLERANCE = 0.5  # of the largest value, so that only gross errors fail
 _LENGTH = -1  # in an output's layout, an axis as long as the padded one
 
 
@@ -43,10 +45,12 @@ class Merger:
         self._signature = signature
         self._padding = _checked_padding(signature, pad)
         self.obstacle = ""  # why this model's parts are never merged
-        self._is_exact = not (isinstance(allowed, str) and one_of("way to merge", allowed, ["always"]))
+        is_forced = isinstance(allowed, str) and bool(one_of("way to merge", allowed, ["always"]))
+        is_rounded = is_forced and bool(operators & _ROUNDING)
+        self._tolerance = _ROUNDING_TOLERANCE if is_rounded else _TRIAL_TOLERANCE
         if not allowed:
             self.obstacle = "merge=False"
-        elif operators & _DYNAMIC_QUANTIZATION and self._is_exact:
+        elif operators & _DYNAMIC_QUANTIZATION and not is_forced:
             self.obstacle = (
                 'dynamic quantisation makes results depend on batch mates; merge="always" allows it'
             )
@@ -164,7 +168,7 @@ class Merger:
         try:
             layout = self._layout(members[:2], alone[:2]) if padded else Layout(None)
             together = self._split(members, run(outputs, self.join(members)), layout)
-            if relative_error(together, alone) > _TRIAL_TOLERANCE and self._is_exact:
+            if relative_error(together, alone) > self._tolerance:
                 raise WorkbenchError(
                     "padding changes the results" if padded else "results depend on batch mates"
                 )

@@ -48,7 +48,7 @@ class Session:
         pad: the inputs that a batch may lengthen, with their fill values, as in
             `{"input_ids": 0, "attention_mask": 0}`. Each is padded at the end of its last free axis.
         merge: True lets a policy join parts into a batch where that leaves their answers the same, and False
-            never. "always" also joins them where answers then depend on batch mates, as in dynamic int8.
+            never. "always" also joins those of an int8 model whose rounding depends on batch mates.
 
     Attributes:
         onnx_path: the model's absolute path.

@@ -88,11 +88,11 @@ def quantize(
         weights = [links.value(product.weight) for product in products]
         maker = links.makers[name].op_type if name in links.makers else ""
         coding = _coding(seen[name], np.hstack(weights), maker, by_token or seen[name].count < _FEWEST_ROWS)
-        steps = Steps(f"{name}/int8")
+        steps = Steps(f"{name}/coded")
         codes, step = _write_coding(steps, name, coding, len(weights[0]), _opset(model))
         for product, weight in zip(products, weights, strict=True):
             bias = links.value(product.bias) if product.bias else 0
-            own = Steps(f"{product.output}/int8")
+            own = Steps(f"{product.output}/product")
             error = _write_product(own, product.output, (codes, step), coding, weight, bias, seen[name])
             errors[name] = max(error, errors[name])
             new_nodes[product.output] = own.nodes

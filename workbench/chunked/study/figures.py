@@ -140,7 +140,10 @@ def _family(method: str) -> str:
 
 
 def _styles(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
-    ours = {FLOAT32: {"color": BLUE, "marker": "o"}, AUTO_PRECISION: {"color": BLUE, "marker": "*", "ms": 13}}
+    ours: dict[str, Any] = {
+        FLOAT32: {"color": BLUE, "marker": "o"},
+        AUTO_PRECISION: {"color": BLUE, "marker": "*", "ms": 13},
+    }
     others = sorted({_family(name) for name in methods} - set(ours))
     looks = zip(others, cycle((GREEN, ORANGE, PURPLE, GREY, *_FURTHER_COLOURS)), cycle("sD^vP<X>p"))
     return {**ours, **{name: {"color": colour, "marker": marker} for name, colour, marker in looks}}

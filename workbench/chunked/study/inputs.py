@@ -1,7 +1,7 @@
 """The texts and pages that the study reads: the catalogue's, the user's, or generated ones."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,8 @@ def load_corpora(grid: Grid, texts_file: str = "") -> list[Corpus]:
         if grid.scale != "smoke":
             try:
                 texts, known = map(list, zip(*sample(read(), count), strict=True))
-                corpora.append(replace(Corpus(name, "real", texts), **{answers: known}))
+                answered: dict[str, Any] = {answers: known}
+                corpora.append(Corpus(name, "real", texts, **answered))
                 continue
             except DataUnavailableError as error:
                 print(note := str(error))

@@ -13,7 +13,7 @@ from workbench.chunked.text.model import TextModel, check_device
 from workbench.chunked.text.model_files import model_folder, refusal
 from workbench.chunked.text.recipe import read_recipe
 from workbench.chunked.text.similarity import SIMILARITIES, similarity, unit_rows
-from workbench.chunked.text.texts import chosen_prompt, known_count
+from workbench.chunked.text.texts import by_any_name, known_count
 from workbench.chunked.text.tokenizing import Tokenizer, Tokens
 from workbench.core.checks import of_type, one_of, whole_number
 from workbench.core.errors import WorkbenchError
@@ -68,7 +68,7 @@ class Encoder(TextModel):
         self.folder = model_folder(hub_id_or_folder)
         self._recipe = recipe = read_recipe(self.folder, str(hub_id_or_folder))
         self.prompts = {**recipe.prompts, **of_type("prompts", prompts or {}, Mapping)}
-        self._prompt = chosen_prompt(None, default_prompt_name, self.prompts, recipe.prompt)
+        self.default_prompt_name = default_prompt_name or recipe.prompt_name
         self.truncate_dim = _kept_values(truncate_dim, recipe.truncate_dim)
         name = similarity_fn_name and one_of("similarity_fn_name", similarity_fn_name, SIMILARITIES)
         self.similarity_fn_name = name or recipe.similarity
@@ -89,7 +89,7 @@ class Encoder(TextModel):
 
     def encode(
         self,
-        texts: str | Iterable[str],
+        texts: Any = None,
         *,
         prompt: str | None = None,
         progress: bool = True,
@@ -103,6 +103,7 @@ class Encoder(TextModel):
         convert_to_numpy: bool = True,
         device: Any = None,
         task: str | None = None,
+        **others: Any,
     ) -> Any:
         """A float32 row for each text, in order; for a lone string, one vector.
 
@@ -115,11 +116,13 @@ class Encoder(TextModel):
             normalize_embeddings: whether to scale each to length 1, after `truncate_dim` has cut it.
             convert_to_tensor: gives a torch tensor. `convert_to_numpy=False` alone gives a list of them.
             task: "query" or "document", for a model that limits their lengths apart.
+            others: `inputs` or `sentences` for the texts; `output_value` and `precision` at their defaults.
         """
+        texts = by_any_name(texts, others, {"output_value": "sentence_embedding", "precision": "float32"})
         check_device(device)
         is_lone = isinstance(texts, str)
         many = [texts] if isinstance(texts, str) else texts
-        prompt = chosen_prompt(prompt, prompt_name, self.prompts, self._prompt)
+        prompt = self._chosen_prompt(prompt, prompt_name)
         kept = _kept_values(truncate_dim, self.truncate_dim)
         shows_bar = (progress if show_progress_bar is None else show_progress_bar) and not is_lone
         blocks = self._blocks(many, prompt, shows_bar, policy, batch_size, self._task_tokenizer(task))
@@ -132,12 +135,12 @@ class Encoder(TextModel):
             rows = rows if convert_to_tensor else list(rows)
         return rows[0] if is_lone else rows
 
-    def encode_query(self, texts: str | Iterable[str], **options: Any) -> Any:
+    def encode_query(self, texts: Any = None, **options: Any) -> Any:
         """`encode` with the model's prompt and length limit for queries."""
         options["prompt_name"] = options.get("prompt_name") or "query"
         return self.encode(texts, **options, task="query")
 
-    def encode_document(self, texts: str | Iterable[str], **options: Any) -> Any:
+    def encode_document(self, texts: Any = None, **options: Any) -> Any:
         """`encode` with the model's prompt and length limit for documents."""
         options["prompt_name"] = options.get("prompt_name") or "document"
         return self.encode(texts, **options, task="document")
@@ -159,7 +162,7 @@ class Encoder(TextModel):
         policy: str | Policy = "auto",
     ) -> Iterator[np.ndarray]:
         """`encode` in consecutive blocks of rows, for any number of texts in bounded memory."""
-        prompt = chosen_prompt(prompt, None, self.prompts, self._prompt)
+        prompt = self._chosen_prompt(prompt, None)
         for block in self._blocks(texts, prompt, progress, policy):
             yield block[:, : self.truncate_dim]
 

@@ -61,7 +61,7 @@ def ladders(precision: str) -> list[Ladder]:
         return [bfloat16] * has_bfloat16()
     found = [ours]
     if find_spec(PACKAGES[OPENVINO]):
-        found += [bfloat16 if has_bfloat16() else [Engine(OPENVINO, "float32")]]
+        found += [bfloat16] * has_bfloat16() + [[Engine(OPENVINO, "float32")]]
     return found + [[Engine(CTRANSLATE2, "int8")]] * bool(find_spec(PACKAGES[CTRANSLATE2]))
 
 

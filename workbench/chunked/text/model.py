@@ -1,14 +1,18 @@
 """What `Encoder`, `Reranker` and `Classifier` share: the tokenizer, the graph, and the choice of engine."""
 
+import sys
 import threading
+import traceback
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -25,12 +29,13 @@ from workbench.chunked.text.conversion import onnx_graph, output_name
 from workbench.chunked.text.engines import FLOAT32, PACKAGES, PRECISIONS, Engine, Source, ladders
 from workbench.chunked.text.lengths import LengthCheck
 from workbench.chunked.text.model_files import files_key
-from workbench.chunked.text.race import Choice, is_outgrown, race, sampled
+from workbench.chunked.text.race import UNLUCKY, Choice, is_outgrown, race, sampled
 from workbench.chunked.text.tokenizing import Text, Tokenizer, Tokens
 from workbench.chunked.text.transformer import Transformer
 from workbench.core.checks import number, one_of, whole_number
 from workbench.core.errors import WorkbenchError
 from workbench.core.machine import usable_cores
+from workbench.models import int8
 
 _RANDOM_LENGTHS = (8, 24, 64, 160)  # of the calibration's rows of random tokens, which cover any language
 
@@ -39,7 +44,10 @@ class TextModel(ABC):
     """A transformer that takes texts. A subclass says what its answers are, and how far two differ."""
 
     _ndim = 1  # of an array of its inputs
-    _prompt = ""
+    device = "cpu"
+    folder: Path
+    prompts: Mapping[str, str] = MappingProxyType({})
+    default_prompt_name: str | None = None
 
     def __init__(
         self,
@@ -50,6 +58,7 @@ class TextModel(ABC):
         max_error: float,
     ) -> None:
         self.precision = one_of("precision", precision, PRECISIONS)
+        self._chosen_prompt(None, None)
         self.max_error = number("max_error", max_error, finite=False)
         self._cores = usable_cores() if cores is None else whole_number("cores", cores, 1)
         self._transformer, self._tokenizer = transformer, Tokenizer(transformer, max_length)
@@ -90,13 +99,17 @@ class TextModel(ABC):
         """The `Session` that runs the model."""
         return self._session(self._choice.engine if self._choice else FLOAT32)
 
-    def calibrate(self, texts: Iterable[Any]) -> Choice:
-        """Choose afresh, on a sample of these texts. The choice holds from now on, and in later processes."""
+    @session.setter
+    def session(self, session: Session) -> None:
+        self._sessions[self._choice.engine if self._choice else FLOAT32] = session
+
+    def calibrate(self, texts: Iterable[Any], *, cache: bool = True) -> Choice:
+        """Choose afresh, on a sample of these texts. With `cache`, later processes take the same choice."""
         tokenized = self._tokenizer(next(self._windows(texts), []), self._prompt)
         if not tokenized:
             raise WorkbenchError("calibrate needs at least one text.")
         with self._lock:
-            self._choice, self._is_settled = self._raced(tokenized, self._prompt), True
+            self._choice, self._is_settled = self._raced(tokenized, self._prompt, cache), True
             self._warn_of(self._choice)
             return self._choice
 
@@ -111,6 +124,13 @@ class TextModel(ABC):
 
     @abstractmethod
     def _error(self, actual: np.ndarray, expected: np.ndarray) -> float: ...
+
+    @property
+    def _prompt(self) -> str:
+        return self._chosen_prompt(None, None)
+
+    def _chosen_prompt(self, prompt: Any, name: Any) -> str:
+        return given.chosen_prompt(prompt, self.default_prompt_name if name is None else name, self.prompts)
 
     def _checked(self, index: int, text: Any) -> Text:
         return given.checked_text(index, text)
@@ -142,7 +162,7 @@ class TextModel(ABC):
                     warnings.warn(
                         f"Text {done + cut} is longer than the limit of {tokenizer.max_length} tokens. "
                         "It is truncated, as is any other that is too long.",
-                        stacklevel=3,
+                        stacklevel=_callers_level(),
                     )
                 try:
                     self._settle(tokenized, prompt)
@@ -214,7 +234,7 @@ class TextModel(ABC):
                     self._choice = self._raced(tokenized, prompt)
                 self._is_settled = True
 
-    def _raced(self, tokenized: list[Tokens], prompt: str) -> Choice:
+    def _raced(self, tokenized: list[Tokens], prompt: str, cache: bool = True) -> Choice:
         if self.precision == "float32" or not (candidates := ladders(self.precision)):
             return Choice()
         spare = given.own_texts("trial") if self._ndim == 1 else given.own_pairs("trial")
@@ -226,14 +246,21 @@ class TextModel(ABC):
         choice = race(opened, candidates, sample, self._error, self.max_error, self.precision != "auto")
         choice = replace(choice, own_texts=own)
         self._sessions = {choice.engine: self._session(choice.engine)}
-        remember("choices", self._choice_key(), asdict(choice))
+        if cache and not any(row["fate"].startswith(UNLUCKY) for row in choice.rows):
+            remember("choices", self._choice_key(), asdict(choice))
         return choice
 
     def _choice_key(self) -> list[Any]:
-        code = [Path(__file__).with_name(name) for name in ("race.py", "engines.py")]
+        """All that the error depends on: the graph, our code, and the settings around the transformer."""
+        code = [Path(__file__).with_name(f"{name}.py") for name in ("race", "engines", "fusion", "runtimes")]
         installed = [package for package in PACKAGES.values() if find_spec(package)]
-        files = files_key([*inspect_model(self.onnx_path).files, *code], installed)
+        files = files_key([*inspect_model(self.onnx_path).files, *code, Path(int8.__file__)], installed)
+        around = [
+            *self.folder.glob("*.json"),
+            *(path for path in self.folder.glob("[1-9]*_*/*") if path.is_file()),
+        ]
         settings = [type(self).__name__, self.precision, self.max_error, self._source.calibration_key]
+        settings += [sorted(map(digest, around)), self._prompt, getattr(self, "truncate_dim", None)]
         return [files, *settings, self._cores, processor()]
 
     def _warn_of(self, choice: Choice) -> None:
@@ -249,7 +276,17 @@ class TextModel(ABC):
         elif choice.speedup < 1:
             fault = f"runs at {choice.speedup:.2f} times the speed of float32 on this CPU"
         if fault:
-            warnings.warn(f'{self.precision} {fault}. precision="auto" finds the best.', stacklevel=4)
+            warnings.warn(
+                f'{self.precision} {fault}. precision="auto" finds the best.', stacklevel=_callers_level()
+            )
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside this package, however many generators lie between."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + sum(
+        1 for _ in takewhile(lambda frame: frame.f_globals.get("__package__") == __package__, frames)
+    )
 
 
 def check_device(device: Any) -> None:

@@ -29,6 +29,7 @@ _MOST_TEXTS, _FEWEST_TEXTS = 128, 16
 _MOST_TOKENS, _TIMED_TOKENS = 4096, 1024
 _ROUNDS = 5
 _PASSES, _CHOSEN = "passes", "chosen"
+UNLUCKY = "failed this time"  # for want of disk or memory, so the race is not remembered
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def race(
                 errors[engine] = error_of(answers, expected)
                 fates[engine] = _fate(runs[engine], sample, answers, errors[engine] * MARGIN <= max_error)
             except Exception as error:  # a runtime may raise anything on a model that it does not know
-                errors[engine], fates[engine] = math.nan, f"failed: {first_line(error)}"
+                errors[engine], fates[engine] = math.nan, _failure(error)
                 break
             if fates[engine] == _PASSES:
                 break
@@ -130,6 +131,11 @@ def race(
         for engine, fate in fates.items()
     ]
     return Choice(*winner, errors[winner], speedups[winner], rows=rows)
+
+
+def _failure(error: Exception) -> str:
+    is_unlucky = any(isinstance(each, OSError | MemoryError) for each in (error, error.__cause__))
+    return f"{UNLUCKY if is_unlucky else 'failed'}: {first_line(error)}"
 
 
 def _fate(run: Answers, sample: list[Tokens], answers: np.ndarray, is_accurate: bool) -> str:

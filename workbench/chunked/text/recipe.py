@@ -32,12 +32,16 @@ _POOLED_WITHOUT_PROMPT = [f"hkunlp/instructor-{size}" for size in ("base", "larg
 class Recipe:
     transformer: Transformer
     pooling: Pooling
-    prompt: str = ""
+    prompt_name: str | None = None
     token_layers: tuple[Layer, ...] = ()
     layers: tuple[Layer, ...] = ()
     prompts: Mapping[str, str] = field(default_factory=lambda: _NO_PROMPTS)
     truncate_dim: int | None = None
     similarity: str = "cosine"
+
+    @property
+    def prompt(self) -> str:
+        return self.prompts[self.prompt_name] if self.prompt_name else ""
 
     def pool(self, states: np.ndarray, prompt_tokens: int) -> np.ndarray:
         for layer in self.token_layers:
@@ -85,8 +89,8 @@ def _plain(folder: Path) -> Recipe:
 
 def overall_settings(
     folder: Path, model_type: str, also: str = ""
-) -> tuple[dict[str, Any], dict[str, str], str]:
-    """The model's own settings, its prompts by name, and the prompt that it uses by default."""
+) -> tuple[dict[str, Any], dict[str, str], str | None]:
+    """The model's own settings, its prompts by name, and the name of its default one."""
     overall = read_json(path := folder / "config_sentence_transformers.json", {})
     known = [*_OVERALL_SETTINGS.split(), *also.split()]
     check_settings(path, overall, known, {"model_type": (model_type,)}, is_fatal=False)
@@ -94,11 +98,11 @@ def overall_settings(
     prompts = {name: text or "" for name, text in (_NO_PROMPTS | (overall.get("prompts") or {})).items()}
     if (name := overall.get("default_prompt_name")) not in (None, *prompts):
         raise WorkbenchError(f"{path} has the default_prompt_name {name!r}, and no such prompt.")
-    return overall, prompts, prompts.get(name, "")
+    return overall, prompts, name
 
 
 def _from_modules(folder: Path, hub_name: str) -> Recipe:
-    overall, prompts, prompt = overall_settings(folder, "SentenceTransformer")
+    overall, prompts, prompt_name = overall_settings(folder, "SentenceTransformer")
     modules = read_modules(folder)
     kinds = [kind for kind, _ in modules]
     pooled_at = kinds.index("Pooling") if "Pooling" in kinds else 0
@@ -123,7 +127,7 @@ def _from_modules(folder: Path, hub_name: str) -> Recipe:
         whole_number(f"truncate_dim of {folder}", kept, 1)
     token_layers = tuple(LAYER_READERS[kind](place, TOKENS) for kind, place in before)
     similarity = overall.get("similarity_fn_name") or "cosine"
-    return Recipe(transformer, pooling, prompt, token_layers, tuple(layers), prompts, kept, similarity)
+    return Recipe(transformer, pooling, prompt_name, token_layers, tuple(layers), prompts, kept, similarity)
 
 
 def read_modules(folder: Path) -> list[tuple[str, Path]]:

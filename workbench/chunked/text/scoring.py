@@ -13,7 +13,7 @@ from workbench.chunked.text.layers import ACTIVATIONS, Layer, activation_named
 from workbench.chunked.text.model import TextModel, check_device
 from workbench.chunked.text.model_files import model_folder
 from workbench.chunked.text.recipe import overall_settings, read_modules, settings_errors
-from workbench.chunked.text.texts import checked_pair, checked_text, chosen_prompt, known_count
+from workbench.chunked.text.texts import by_any_name, checked_pair, checked_text, known_count
 from workbench.chunked.text.tokenizing import Text, Tokens
 from workbench.chunked.text.transformer import Transformer, read_transformer
 from workbench.core.checks import function, listed, one_of, whole_number
@@ -77,7 +77,7 @@ class Reranker(_Scorer):
         check_device(device)
         self.folder = model_folder(hub_id_or_folder, with_weights=True)
         with settings_errors(self.folder):
-            transformer, self.prompts, self._prompt, named = _read_cross_encoder(self.folder)
+            transformer, self.prompts, self.default_prompt_name, named = _read_cross_encoder(self.folder)
             self.num_labels = len(_labels(transformer))
             own = named or ("torch.nn.Sigmoid" if self.num_labels == 1 else "torch.nn.Identity")
             self._activation = _on_arrays(activation_fn) or activation_named(
@@ -87,7 +87,7 @@ class Reranker(_Scorer):
 
     def predict(
         self,
-        pairs: Iterable[Any],
+        pairs: Any = None,
         *,
         prompt: str | None = None,
         prompt_name: str | None = None,
@@ -98,16 +98,19 @@ class Reranker(_Scorer):
         convert_to_numpy: bool = True,
         convert_to_tensor: bool = False,
         policy: str | Policy = "auto",
+        **others: Any,
     ) -> Any:
         """A score for each (query, passage), or a row of them where the model has several labels.
 
         A lone pair gives its score alone. The options are as in `CrossEncoder` and `Encoder.encode`.
         """
+        check_device(others.pop("device", None))
+        pairs = by_any_name(pairs, others, {})
         is_lone = (
             known_count(pairs) == 2 and not isinstance(pairs, str | Mapping) and not hasattr(pairs, "columns")
         )
         is_lone = is_lone and all(isinstance(text, str) for text in pairs)
-        prompt = chosen_prompt(prompt, prompt_name, self.prompts, self._prompt)
+        prompt = self._chosen_prompt(prompt, prompt_name)
         activation = _on_arrays(activation_fn) or self._activation
         shows_bar = show_progress_bar is not False
         scores: Any = activation(
@@ -192,7 +195,7 @@ class Classifier(_Scorer):
 
     def __call__(
         self,
-        texts: Any,
+        texts: Any = None,
         *,
         top_k: Any = "",
         function_to_apply: str | None = None,
@@ -202,6 +205,7 @@ class Classifier(_Scorer):
         max_length: int | None = None,
         progress: bool = True,
         policy: str | Policy = "auto",
+        **others: Any,
     ) -> Any:
         """For each text its best `label` and that one's `score`.
 
@@ -213,6 +217,7 @@ class Classifier(_Scorer):
             truncation, padding: taken for the pipeline's sake. Long texts are always cut.
             max_length: the most tokens that a text keeps in this call.
         """
+        texts = by_any_name(texts, others, {})
         name = one_of("function_to_apply", str(function_to_apply or self._function).lower(), _FUNCTIONS)
         kept = None if top_k in ("", None) else whole_number("top_k", top_k, 1)
         is_lone = isinstance(texts, str | Mapping)
@@ -254,12 +259,12 @@ def _read_with_head(folder: Path, is_module: bool) -> Transformer:
     return transformer
 
 
-def _read_cross_encoder(folder: Path) -> tuple[Transformer, dict[str, str], str, str | None]:
-    """With its prompts, its default prompt, and the name of its activation if it has one."""
+def _read_cross_encoder(folder: Path) -> tuple[Transformer, dict[str, str], str | None, str | None]:
+    """With its prompts, and the names of its default prompt and of its activation, if it has them."""
     is_module = (folder / "modules.json").exists()
     modules = read_modules(folder) if is_module else [("Transformer", folder)]
     overall: dict[str, Any] = {}
-    prompts, prompt = {"query": "", "document": ""}, ""
+    prompts, prompt = {"query": "", "document": ""}, None
     if is_module:
         overall, prompts, prompt = overall_settings(
             folder, "CrossEncoder", "activation_fn keep_in_fp32_modules"

@@ -57,12 +57,24 @@ def checked_pair(index: int, pair: Any) -> tuple[str, str]:
     return checked_text(index, first), checked_text(index, second)
 
 
-def chosen_prompt(prompt: Any, name: Any, prompts: Mapping[str, str], default: str) -> str:
-    if prompt is None and name is not None and (not isinstance(name, str) or name not in prompts):
-        raise WorkbenchError(f"The model has no prompt named {name!r}. It has: {', '.join(prompts)}.")
+def chosen_prompt(prompt: Any, name: Any, prompts: Mapping[str, str]) -> str:
+    if prompt is None and name is not None:
+        if not isinstance(name, str) or name not in prompts:
+            raise WorkbenchError(f"The model has no prompt named {name!r}. It has: {', '.join(prompts)}.")
+        prompt = prompts[name]
     if not isinstance(prompt, str | None):
         raise WorkbenchError(f"prompt must be a string, not {prompt!r:.60}.")
-    return prompts.get(name, default) if prompt is None else prompt
+    return prompt or ""
+
+
+def by_any_name(texts: Any, others: dict[str, Any], defaults: Mapping[str, Any]) -> Any:
+    """The texts, which the libraries call `inputs` or `sentences`. Other options must equal `defaults`."""
+    for name, value in others.items():
+        if name in ("inputs", "sentences") and texts is None:
+            texts = value
+        elif name not in defaults or value != defaults[name]:
+            raise WorkbenchError(f"{name}={value!r:.60} is not supported here.")
+    return texts
 
 
 def own_texts(use: str) -> list[str]:

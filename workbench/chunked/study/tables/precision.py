@@ -15,7 +15,7 @@ from workbench.chunked.study.contenders import Contender, Contenders
 from workbench.chunked.study.scales import Grid
 from workbench.chunked.study.strategies import length_of
 from workbench.chunked.study.tables.measuring import ByTurns, measure, named, speedup
-from workbench.chunked.study.tasks import EMBED, Answer, Task
+from workbench.chunked.study.tasks import EMBED, RERANK, Answer, Task
 from workbench.chunked.text.similarity import unit_rows
 from workbench.core.progress import progress
 from workbench.core.rivals import attempt
@@ -23,7 +23,7 @@ from workbench.core.timing import SAMPLES_COLUMN, compare
 
 FLOAT32, AUTO_PRECISION = "ours, float32", "ours, auto"
 LOWEST_COSINE, MOST_POINTS_LOST = 0.99, 0.5
-_TOKENS_PER_BATCH = (192, 384, 768)  # a rival's batch size is the best of those nearest to these
+_TOKENS_PER_BATCH = 384  # from here a rival's batch size is doubled or halved for as long as that gains
 _TUNING_TOKENS = 2500
 _SAME_COSINE = 1 - 1e-5
 
@@ -63,7 +63,7 @@ def precision_summary(precision: pd.DataFrame) -> pd.DataFrame:
 
 def _one_task(task: Task, grid: Grid) -> pd.DataFrame:
     exact, auto = task.load(), task.load("auto")
-    choice = auto.calibrate(task.calls[0])
+    choice = auto.calibrate(task.calls[0], cache=False)
     answers: dict[str, Answer] = {
         FLOAT32: partial(task.answer, exact),
         AUTO_PRECISION: partial(task.answer, auto),
@@ -94,9 +94,18 @@ def _one_task(task: Task, grid: Grid) -> pd.DataFrame:
 
 def _tuned(load: Callable[[], Contender], inputs: list[Any], lengths: list[int]) -> tuple[Answer, str]:
     run, some = load(), inputs[: 1 + np.searchsorted(np.cumsum(lengths), _TUNING_TOKENS)]
-    sizes = {2 ** max(0, round(math.log2(tokens / np.mean(lengths)))) for tokens in _TOKENS_PER_BATCH}
-    times = compare({str(size): partial(run, some, size) for size in sizes}, rounds=1, warmup=0, check=False)
-    best = int(times.name[np.minimum(times.median_ms, times.first_call_ms).idxmin()])
+
+    @cache
+    def time_ms(size: int) -> float:
+        timed = compare({"": partial(run, some, size)}, rounds=1, warmup=0, check=False).iloc[0]
+        return min(timed.median_ms, timed.first_call_ms)
+
+    def fastest_near(size: int) -> int:
+        return min((size, max(1, size // 2), 2 * size if size < len(some) else size), key=time_ms)
+
+    best = 2 ** max(0, round(math.log2(_TOKENS_PER_BATCH / np.mean(lengths))))
+    while fastest_near(best) != best:
+        best = fastest_near(best)
     return lambda texts: run(texts, best), f"batches of {best}"
 
 
@@ -115,4 +124,17 @@ def _qualities(task: Task, turns: dict[str, ByTurns], answers: dict[str, Answer]
         # A float32 rival would embed the queries just as we have.
         embed = (lambda queries: exact_queries(tuple(queries))) if cosine >= _SAME_COSINE else answer
         score = task.score(own, exact, embed) if task.score else math.nan
-        yield {"lowest_cosine": cosine, "measure": task.measure, "score": score, "change_in_a_batch": change}
+        kept = _top_kept(own, exact, len(task.calls)) if task.kind == RERANK else math.nan
+        yield {
+            "lowest_cosine": cosine,
+            "top_10_kept": kept,
+            "measure": task.measure,
+            "score": score,
+            "change_in_a_batch": change,
+        }
+
+
+def _top_kept(own: np.ndarray, exact: np.ndarray, queries: int) -> float:
+    """The share of float32's ten best passages that are among a method's. nDCG sees only the relevant one."""
+    ours, theirs = (np.argsort(-scores.reshape(queries, -1))[1:, :10] for scores in (own, exact))
+    return float(np.mean([np.isin(one, other) for one, other in zip(ours, theirs, strict=True)]))

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -40,8 +41,10 @@ def waiting_table(model: Model, corpus: Corpus, grid: Grid) -> pd.DataFrame:
     queries = [" ".join(text.split()[:_QUERY_WORDS]) for text in corpus.texts[:_QUERIES]]
     encoders = {FLOAT32: model.encoder, AUTO_PRECISION: Encoder(model.encoder.folder, precision="auto")}
     encoders[AUTO_PRECISION].encode(queries, progress=False)
-    calls = {name: encoder.encode for name, encoder in encoders.items()}
-    programs = {name: (_OURS, str(each.folder), each.precision) for name, each in encoders.items()}
+    calls: dict[str, Any] = {name: encoder.encode for name, encoder in encoders.items()}
+    programs: dict[str, Any] = {
+        name: (_OURS, str(each.folder), each.precision) for name, each in encoders.items()
+    }
     with tempfile.TemporaryDirectory() as scratch:
         embed, status = attempt(partial(fastembed_encoder, model.encoder, Path(scratch)))
         if callable(embed):
@@ -53,7 +56,7 @@ def waiting_table(model: Model, corpus: Corpus, grid: Grid) -> pd.DataFrame:
         else:
             print(f"{FASTEMBED} is left out: {embed or status}")
         loops = {name: partial(lambda call: list(map(call, queries)), call) for name, call in calls.items()}
-        options = {"check": False, "seed": grid.seed, "min_sample_s": 0}
+        options: dict[str, Any] = {"check": False, "seed": grid.seed, "min_sample_s": 0}
         latency = measure(loops, {"wait": QUERY}, set(loops) & {FASTEMBED}, rounds=grid.waits, **options)
         starts = {name: partial(_run_program, *program, queries[0]) for name, program in programs.items()}
         start = measure(starts, {"wait": START}, rounds=grid.waits, **options)
