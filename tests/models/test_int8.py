@@ -1,11 +1,13 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from workbench.models.int8 import int8_weights, quantize
+from workbench.models.int8_convolutions import quantize_convolutions
 from workbench.models.runtimes import onnxruntime_session
 
 BLOCK = """<ir_version: 8, opset_import: ["": {opset}]>
@@ -91,3 +93,34 @@ def test_a_share_of_the_weights_stays_in_float(run):
     model = block()
     assert quantize(model, [{"x": X}], float_share=1) == 0
     np.testing.assert_allclose(run(model, X), run(block(), X), atol=0.02)
+
+
+def test_linear_layers_on_rows_are_quantised_too(run, tmp_path):
+    torch.manual_seed(0)
+    mlp, rows = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.ReLU(), torch.nn.Linear(48, 5)), X[0]
+    torch.onnx.export(mlp, (torch.from_numpy(rows),), tmp_path / "mlp.onnx", input_names=["x"], dynamo=False)
+    expected = run(model := onnx.load(tmp_path / "mlp.onnx"), rows)
+    assert quantize(model, [{"x": rows}]) == 2
+    assert np.linalg.norm(run(model, rows) - expected) < 0.03 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("float_share", "in_int8"), [(0, 3), (0.3, 2)])
+def test_convolutions_stay_near_float32(float_share, in_int8, run, tmp_path):
+    torch.manual_seed(0)
+    nn, x = torch.nn, torch.rand(8, 3, 16, 16)
+    layers = [
+        nn.Conv2d(3, 32, 3),
+        nn.ReLU(),
+        nn.Conv2d(32, 32, 3, groups=4, bias=False),
+        nn.ReLU(),
+        nn.Conv2d(32, 16, 1),
+    ]
+    torch.onnx.export(nn.Sequential(*layers), (x,), tmp_path / "cnn.onnx", input_names=["x"], dynamo=False)
+    expected = run(model := onnx.load(tmp_path / "cnn.onnx"), x.numpy())
+    quantize_convolutions(model, [{"x": x.numpy()}], tmp_path / "int8.onnx", float_share)
+    model = onnx.load(tmp_path / "int8.onnx")
+    assert (
+        sum(each.data_type == each.INT8 and len(each.dims) == 4 for each in model.graph.initializer)
+        == in_int8
+    )
+    assert np.linalg.norm(run(model, x.numpy()) - expected) < 0.02 * np.linalg.norm(expected)

@@ -3,10 +3,8 @@
 import os
 import shlex
 import sys
-from importlib import import_module, metadata, util
+from importlib import import_module, util
 from typing import Any
-
-from packaging.requirements import Requirement
 
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import PACKAGE_FOLDER
@@ -43,6 +41,10 @@ def how_to_install(extra: str) -> str:
 
 
 def _requirements(extra: str) -> list[str]:
+    from importlib import metadata  # only an error waits for these
+
+    from packaging.requirements import Requirement
+
     try:
         distribution = metadata.distribution("mlsys-workbench")
     except metadata.PackageNotFoundError:

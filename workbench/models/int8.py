@@ -1,4 +1,4 @@
-"""A transformer's matrix products in int8, with scales that never depend on the rest of the batch.
+"""A model's matrix products in int8, with scales that never depend on the rest of the batch.
 
 - Weights get a scale for each column. Without VNNI, x86 adds two neighbouring products in 16 bits, so the
   scale also keeps each such pair of weights within 128. No CPU saturates, and it costs less than a bit.
@@ -34,6 +34,7 @@ class _Product(NamedTuple):
     weight: str
     bias: str
     output: str
+    is_transposed: bool
 
 
 @dataclass
@@ -85,7 +86,10 @@ def quantize(
     new_nodes, errors, sizes = {}, dict.fromkeys(groups, 0.0), {}
     order = {node.output[0]: place for place, node in enumerate(model.graph.node)}
     for name, products in groups.items():
-        weights = [links.value(product.weight) for product in products]
+        weights = [
+            links.value(each.weight).T if each.is_transposed else links.value(each.weight)
+            for each in products
+        ]
         maker = links.makers[name].op_type if name in links.makers else ""
         coding = _coding(seen[name], np.hstack(weights), maker, by_token or seen[name].count < _FEWEST_ROWS)
         steps = Steps(f"{name}/coded")
@@ -116,14 +120,15 @@ def int8_weights(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _products(graph: Any, links: Links) -> dict[str, list[_Product]]:
-    """By their input. A head's layers, which are Gemm with transposed weights, are left as they are."""
-    groups = defaultdict(list)
+    """By their input. Beside products on tokens, a Gemm with transposed weights is a head, and stays."""
+    groups: dict[bool, dict[str, list[_Product]]] = {False: defaultdict(list), True: defaultdict(list)}
     for node in graph.node:
-        is_plain = all(each.i == 0 and each.f in (0, 1) for each in node.attribute)
+        is_plain = all((each.i == 0 or each.name == "transB") and each.f in (0, 1) for each in node.attribute)
         if node.op_type not in ("MatMul", "Gemm") or not is_plain:
             continue
         (source, weight, *biases), output = node.input, node.output[0]
-        shape = links.constant_shape(weight) or ()
+        is_transposed = any(each.name == "transB" and each.i for each in node.attribute)
+        shape = (links.constant_shape(weight) or ())[:: -1 if is_transposed else 1]
         if len(shape) != 2 or links.value(weight).dtype != np.float32:
             continue
         with suppress(LookupError):
@@ -131,8 +136,8 @@ def _products(graph: Any, links: Links) -> dict[str, list[_Product]]:
             if not biases and links.constant_shape(added) == shape[1:]:
                 biases, output = [added], after
         if all(links.constant_shape(bias) == shape[1:] for bias in biases):
-            groups[source].append(_Product(weight, "".join(biases), output))
-    return groups
+            groups[is_transposed][source].append(_Product(weight, "".join(biases), output, is_transposed))
+    return groups[False] or groups[True]
 
 
 def _observed(model: Any, names: list[str], feeds: Iterable[Mapping[str, np.ndarray]]) -> dict[str, _Seen]:

@@ -5,12 +5,10 @@ transformers. So its own loop runs here with the model's `forward` swapped for t
 it, on graphs quantised by the calls that Optimum makes.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
 from functools import cached_property, partial
-from io import StringIO
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -35,6 +33,7 @@ from workbench.chunked.text.transformer import SCORES, TOKEN_OUTPUT, read_transf
 from workbench.core.errors import WorkbenchError
 from workbench.core.extras import require
 from workbench.core.machine import has_vnni, usable_cores
+from workbench.core.progress import silence
 from workbench.core.provenance import hash_of
 from workbench.models.hub import quiet_transformers
 from workbench.models.runtimes import has_bfloat16, openvino_core
@@ -134,7 +133,7 @@ class Contenders:
 
         def build(folder: Path) -> None:
             options = {"per_channel": True, "reduce_range": is_reduced, "weight_type": weights}
-            with _silence():
+            with silence():
                 tools.quantize_dynamic(self._graph, folder / "model.onnx", **options)
 
         key = [files_key(inspect_model(self._graph).files, ["onnxruntime"]), is_signed, is_reduced]
@@ -152,7 +151,7 @@ class Contenders:
         feeds = feeds[: 1 + np.searchsorted(np.cumsum(list(map(length_of, feeds))), _CALIBRATION_TOKENS)]
 
         def build(folder: Path) -> None:
-            with _silence():
+            with silence():
                 nncf, model = require("nncf", _EXTRA), openvino_core().read_model(str(self._graph))
                 options = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": len(feeds)}
                 quantised = nncf.quantize(model, nncf.Dataset(feeds), **options)
@@ -217,13 +216,3 @@ def _one_torch_thread(torch: Any) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)

@@ -26,7 +26,7 @@ _ORDERS = (_HEADS_FIRST, _KEYS_LAST, _HEADS_FIRST)  # of queries, keys and value
 
 class _Attention(NamedTuple):
     inputs: list[str]  # queries, keys and values, each (batch, length, hidden)
-    mask: str  # added to the scores
+    mask: str  # added to the scores; empty if there is none
     scale: float
     output: str
 
@@ -49,7 +49,7 @@ def fused_graph(graph: Path, heads: int | None, has_head: bool = False, is_porta
                 Exception
             ):  # the source is used instead, and opening it reports any fault of its own
                 model = onnx.load(graph)
-                _rewrite(model, heads, first_token, is_portable)
+                rewrite_attention(model, heads, first_token, is_portable)
                 save(model, target)
                 if relative_error(plain_run(target, feeds), plain_run(graph, feeds)) <= _TOLERANCE:
                     return
@@ -60,7 +60,8 @@ def fused_graph(graph: Path, heads: int | None, has_head: bool = False, is_porta
     return fused if fused.is_file() else graph
 
 
-def _rewrite(model: Any, heads: int, first_token: bool, is_portable: bool) -> None:
+def rewrite_attention(model: Any, heads: int, first_token: bool, is_portable: bool) -> None:
+    """In a `ModelProto`, and unchecked. A LookupError says that it has none of the known form."""
     links, attentions = Links(model.graph), []
     for name in links.makers:
         with suppress(LookupError, ValueError):
@@ -69,7 +70,7 @@ def _rewrite(model: Any, heads: int, first_token: bool, is_portable: bool) -> No
     new_nodes = _for_first_token(model.graph, links, attentions.pop()) if first_token else {}
     if first_token:
         steps = Steps(f"{last.output}/first")
-        mask = steps.add("Slice", last.mask, *np.array([[0], [1], [-2]], np.int64))
+        mask = last.mask and steps.add("Slice", last.mask, *np.array([[0], [1], [-2]], np.int64))
         _write_plain(steps, last._replace(mask=mask), heads, last.output)
         new_nodes[last.output] = steps.nodes
     for attention in [] if is_portable else attentions:
@@ -103,7 +104,7 @@ def _for_first_token(graph: Any, links: Links, last: _Attention) -> dict[str, li
 def _condition(attention: _Attention) -> Steps:
     """Whether the mask hides nothing and the sequences are long."""
     steps = Steps(f"{attention.mask}/fuse")
-    largest = steps.add("ReduceMax", steps.add("Abs", attention.mask), keepdims=0)
+    largest = steps.add("ReduceMax", steps.add("Abs", attention.mask or np.zeros(1, np.float32)), keepdims=0)
     hides_nothing = steps.add("Equal", largest, np.array(0, np.float32))
     length = steps.add("Gather", steps.add("Shape", attention.inputs[0]), np.array(1, np.int64))
     is_long = steps.add("Greater", length, np.array(_SHORTEST_FUSED - 1, np.int64))
@@ -117,7 +118,9 @@ def _write_plain(steps: Steps, attention: _Attention, heads: int, output: str = 
         for name, order in zip(attention.inputs, _ORDERS, strict=True)
     )
     scores = steps.add("Mul", steps.add("MatMul", queries, keys), np.array(attention.scale, np.float32))
-    weights = steps.add("Softmax", steps.add("Add", scores, attention.mask), axis=3)
+    weights = steps.add(
+        "Softmax", steps.add("Add", scores, attention.mask) if attention.mask else scores, axis=3
+    )
     mixed = steps.add("Transpose", steps.add("MatMul", weights, values), perm=_HEADS_FIRST)
     steps.add("Reshape", mixed, np.array([0, 0, -1], np.int64), output=output)
 
@@ -138,7 +141,11 @@ def _attention_ending_in(links: Links, output: str) -> _Attention:
     """Recognises softmax(q k' * scale + mask) v, as transformers' eager attention exports it."""
     (mixed,) = links.inputs(links.inputs(output, "Reshape")[0], "Transpose", _HEADS_FIRST)
     weights, values = links.inputs(mixed, "MatMul")
-    scaled, mask = links.inputs(links.inputs(weights, "Softmax")[0], "Add")
+    while links.makers[weights].op_type == "Cast":  # a softmax kept in float32, which all of it is here
+        (weights,) = links.inputs(weights, "Cast")
+    (scaled,), mask = links.inputs(weights, "Softmax"), ""
+    if links.makers[scaled].op_type == "Add":
+        scaled, mask = links.inputs(scaled, "Add")
     divides = links.makers[scaled].op_type == "Div"
     scores, constant = links.inputs(scaled, "Div" if divides else "Mul")
     factor = links.value(constant).item()
