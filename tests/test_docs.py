@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
+import pytest
 import torch
-from torch_geometric.nn import GCN
 
 import workbench
 from workbench.core.rivals import load_rivals
@@ -20,10 +20,14 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (CHECKOUT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-def test_the_readme_speeds_up_a_users_model(capsys):
-    own = {"model": GCN(8, 8, 2), "x": torch.randn(30, 8), "edge_index": torch.randint(30, (2, 90))}
-    exec(examples("README.md")[0], own)
-    assert "optimized" in capsys.readouterr().out
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/optimize.md"])
+def test_a_users_model_is_sped_up_and_saved(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    batches = [(torch.randn(4, 8), torch.randint(3, (4,))) for _ in range(8)]
+    exec(examples(page)[0], {"model": torch.nn.Linear(8, 3), "inputs": batches[0][0], "batches": batches})
+    assert "chosen" in capsys.readouterr().out
+    assert (tmp_path / "fast-model/optimized.json").is_file()
 
 
 def test_a_method_of_ones_own_is_recorded(tmp_path, monkeypatch):

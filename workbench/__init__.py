@@ -9,9 +9,21 @@ if TYPE_CHECKING:
     from workbench.core.recording import RunWriter, start_run
     from workbench.core.runs import Run, load_run
     from workbench.core.timing import compare
+    from workbench.start.optimizing.result import Optimized, load_optimized
+    from workbench.start.optimizing.search import optimize
 
 __version__ = "0.1.0"
-__all__ = ["Run", "RunWriter", "WorkbenchError", "compare", "load_run", "start_run"]
+__all__ = [
+    "Optimized",
+    "Run",
+    "RunWriter",
+    "WorkbenchError",
+    "compare",
+    "load_optimized",
+    "load_run",
+    "optimize",
+    "start_run",
+]
 
 # So that `workbench --help` does not wait for pandas.
 __getattr__, __dir__ = on_first_use(
@@ -22,5 +34,8 @@ __getattr__, __dir__ = on_first_use(
         "RunWriter": ".core.recording",
         "start_run": ".core.recording",
         "compare": ".core.timing",
+        "optimize": ".start.optimizing.search",
+        "Optimized": ".start.optimizing.result",
+        "load_optimized": ".start.optimizing.result",
     },
 )

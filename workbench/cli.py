@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _PRINTED_ROWS = 30
 
 app = typer.Typer(
-    help="Rebuild ML-systems papers' tables from their notebooks.",
+    help="Make a model faster, or rebuild ML-systems papers' tables from their notebooks.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -39,6 +39,29 @@ Parameters = Annotated[
 ]
 Out = Annotated[Path | None, typer.Option(help="Where run folders go. Default: results/runs.")]
 Timeout = Annotated[float | None, typer.Option(min=0, help="Seconds allowed for each run.")]
+
+
+@app.command()
+def optimize(
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face name or folder, an .onnx file, or file.py:function.")
+    ],
+    out: Annotated[Path | None, typer.Option(help="A new folder to save the result in.")] = None,
+    inputs: Annotated[
+        Path | None, typer.Option(help="An .npz file with an array for each input. Default: generated ones.")
+    ] = None,
+    validation: Annotated[
+        Path | None, typer.Option(help="An .npz file like that, with many rows and perhaps `labels`.")
+    ] = None,
+    max_drop: Annotated[float, typer.Option(help="The accuracy that may be lost; 0.01 is a point.")] = 0.0,
+    budget: Annotated[float, typer.Option(help="Seconds for the search.")] = 180.0,
+) -> None:
+    """Find the fastest way to run a model that keeps its answers."""
+    from workbench.start.optimizing.command import optimize_named
+
+    result = optimize_named(model, inputs, validation, max_drop, budget, out)
+    _print_table("candidates", "", result.table.drop(columns=["low", "high"]).dropna(axis=1, how="all"))
+    _say(f"\n{result!r}" + (f"\nLoad it with workbench.load_optimized({str(out)!r})." if out else ""))
 
 
 @app.command("list")

@@ -126,20 +126,20 @@ def traceable(module: nn.Module, call: Call, watch_values: bool = True) -> Trace
     return Traceable(_Flat(module, rebuild).eval(), copies, pack, watch.lines)
 
 
-def export(module: nn.Module, call: Call, path: Path) -> Callable[[list[Tensor]], Any]:
+def export(module: nn.Module, call: Call, path: Path, **options: Any) -> Callable[[list[Tensor]], Any]:
     """Write the module, which must be ours to change. The result packs outputs as the module does."""
     require("onnx", "onnx")
     with exporting() as caught:
         flat, copies, pack, lines = traceable(module, call)
         with _blamed(f"{type(module).__name__} cannot be exported"):
-            write_onnx(flat, copies, path)
+            write_onnx(flat, copies, path, **options)
         # The tracer warns of shapes too, which are safe here; and libraries skip some tests while it runs.
         for file, line in sorted(lines & {(each.filename, each.lineno) for each in caught})[:1]:
             with _blamed(
                 f"{file}, line {line}, turns a value from the inputs into a Python one, which tracing would "
                 "freeze. Use tensor operations there, or export to ONNX yourself. torch.jit.script failed too"
             ):
-                write_onnx(_Flat(torch.jit.script(module), flat.rebuild).eval(), copies, path)
+                write_onnx(_Flat(torch.jit.script(module), flat.rebuild).eval(), copies, path, **options)
     return pack
 
 

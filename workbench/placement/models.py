@@ -108,7 +108,7 @@ def deploy(
     Returns:
         A function that runs the plan, and is called as the model is. Its `timings` hold the comparison, its
         `recommendation` is "plan" or the back end that is faster, and `fastest(...)` runs that. It also has
-        `segments`, `error` and `check(...)`.
+        `segments`, `error`, `check(...)`, and `save(folder)` for `workbench.load_optimized`.
 
     Example:
         >>> import torch

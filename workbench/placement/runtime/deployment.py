@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,15 @@ from workbench.core import timing
 from workbench.core.agreement import snapshot
 from workbench.core.errors import WorkbenchError
 from workbench.models.calls import Call
+from workbench.models.layout import arrays_in, template_of
+from workbench.models.saved import CHOSEN, GRAPH, PLACEMENT, Recipe, Saved, this_cpu, write_saved
 from workbench.placement.names import check_names
 from workbench.placement.plan import Plan
 from workbench.placement.runtime.backends import Backend
+from workbench.placement.runtime.onnx_model import OnnxModel
 from workbench.placement.runtime.profiling import check_close
 from workbench.placement.runtime.running import Runner
+from workbench.placement.runtime.saving import write_pieces
 from workbench.placement.runtime.sources import Export, OnnxSource, Source
 
 PLAN, EAGER = "plan", "torch"
@@ -50,6 +55,7 @@ class Deployed:
         self.segments: pd.DataFrame | None = None
         self._source, self._backend_of, self._rtol, self._rounds = source, backend_of, rtol, rounds
         self._singles = {backend.name: backend for backend in (*backend_of.values(), *singles)}
+        self._call: Call | None = None  # the first that was measured
         self._matched = False  # whether the plan has been found to fit the model
         if isinstance(source, OnnxSource):  # no inputs are needed to find out whether it compiles
             self._runner(source.export, PLAN)
@@ -68,6 +74,29 @@ class Deployed:
     def check(self, *args: Any, **kwargs: Any) -> float:
         """The plan's error on further inputs. Beyond `rtol`, it raises."""
         return self._error(PLAN, Call(args, kwargs))
+
+    def save(self, folder: str | Path) -> Path:
+        """Write the plan and its graphs to a new or empty folder, for `workbench.load_optimized`.
+
+        That runs the segments in turn. For a module it takes the sizes of the first inputs alone.
+        """
+        if self.timings is None or self._call is None:
+            raise WorkbenchError("Call the plan once before saving it, or pass deploy inputs.")
+        export, feeds = self._source.bind(self._call)
+        if not isinstance(export.model, OnnxModel):
+            raise WorkbenchError(
+                "A plan on torch's back ends needs the module's own code. "
+                "Save it with plan.save, and deploy it again."
+            )
+        layout, call, names = self._source.layout(self._call)
+        layout.output = template_of(output := self._run(PLAN, self._call))
+        rows = self.timings[["name", "median_ms", "speedup", "low", "high", "error"]].to_dict("records")
+        rows = [row | {"fate": CHOSEN if row["name"] == PLAN else "not the plan"} for row in rows]
+        inputs = {path: feeds.get(names[path], array) for path, array in layout.arrays(call).items()}
+        saved = Saved(Recipe(PLACEMENT, folder=GRAPH), layout, rows, inputs, arrays_in(output), this_cpu())
+        return write_saved(
+            saved, folder, partial(write_pieces, self._runner(export, PLAN), export.model.outputs, names)
+        )
 
     def __repr__(self) -> str:
         if self.timings is None or self.segments is None:
@@ -99,7 +128,7 @@ class Deployed:
         # The plan is row 0. It is its own baseline only if no back end runs the whole model.
         best = table.median_ms[1:].idxmin() if len(table) > 1 else 0
         self.timings = against(table.assign(error=list(errors.values())), best)
-        export = self._source.bind(calls[0])[0]
+        export, self._call = self._source.bind(calls[0])[0], calls[0]
         self.error, self.segments = errors[PLAN], _segment_table(export.model, self._runner(export, PLAN))
         verdict, single = (
             self.timings.verdict[0],

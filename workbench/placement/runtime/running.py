@@ -41,6 +41,7 @@ class Runner:
         self._pieces = [
             compiler(model, b, tuple(s)) for b, s in zip(self.backends, self.segments, strict=True)
         ]
+        self.pieces = [compiled.piece for compiled in self._pieces]
         maker = {value: i for i, piece in enumerate(self._pieces) for value in piece.piece.outputs}
         self._needs = [{maker[v] for v in piece.piece.inputs if v in maker} for piece in self._pieces]
         # As in the simulator, the device that made a value brings it to the host, if another reads it.

@@ -10,6 +10,7 @@ import numpy as np
 from workbench.core.errors import WorkbenchError, unknown_name
 from workbench.core.extras import require
 from workbench.models.calls import Call
+from workbench.models.layout import Layout
 from workbench.placement.runtime.backends import Backend, reference
 from workbench.placement.runtime.onnx_model import OnnxModel
 from workbench.placement.runtime.work import Facts, onnx_facts
@@ -35,6 +36,9 @@ class Source(Protocol):
 
     def bind(self, call: Call) -> tuple[Export, dict[str, Any]]:
         """The export that serves this call, and its inputs by name."""
+
+    def layout(self, call: Call) -> tuple[Layout, Call, dict[str, str]]:
+        """For saving: what calls it takes, this one in that form, and the export's name for each array."""
 
 
 def calls_of(inputs: Any) -> list[Call]:
@@ -74,6 +78,12 @@ class OnnxSource:
         for name in inputs.keys() - feeds.keys():
             raise WorkbenchError(f"The model needs the input {name!r}.")
         return self.export, {name: _checked(feeds[name], declared) for name, declared in inputs.items()}
+
+    def layout(self, call: Call) -> tuple[Layout, Call, dict[str, str]]:
+        names = list(self.export.model.inputs)
+        layout, call = Layout(names, is_traced=False), Call((), self.bind(call)[1])
+        layout.note(call)
+        return layout, call, {name: name for name in names}
 
 
 def _checked(value: Any, declared: Any) -> Any:

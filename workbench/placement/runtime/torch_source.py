@@ -14,6 +14,7 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.machine import usable_cores
 from workbench.models.calls import Call
 from workbench.models.copies import private_copy
+from workbench.models.layout import Layout, layout_of
 from workbench.models.onnx_export import export, flattened
 from workbench.placement.runtime.onnx_model import OnnxModel
 from workbench.placement.runtime.sources import Export
@@ -65,6 +66,12 @@ class TorchSource:
         if len(self._exports) > _KEPT_EXPORTS:
             del self._exports[next(iter(self._exports))]
         return found, self._feeds(found, tensors)
+
+    def layout(self, call: Call) -> tuple[Layout, Call, dict[str, str]]:
+        leaves, structure = flattened(self._named(call))
+        call, layout = Call(*pytree.tree_unflatten(leaves, structure)), layout_of(self.module)
+        layout.note(call)
+        return layout, call, {path: f"input{place}" for place, path in enumerate(layout.arrays(call))}
 
     def _feeds(self, found: Export, tensors: list[Tensor]) -> dict[str, Any]:
         feeds = {f"input{i}": x for i, x in enumerate(tensors) if f"input{i}" in found.model.inputs}

@@ -1,0 +1,1 @@
+"""`workbench.optimize`. What loads a saved result imports neither torch nor pandas."""
