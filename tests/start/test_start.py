@@ -36,7 +36,7 @@ def later_studies(tmp_path, monkeypatch):
 def test_a_new_study_appears_with_no_edit(later_studies):
     assert start.studies().purpose.tolist() == ["Prune it", "CNNs"]
     best = start.advise(nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU(), nn.Linear(1, 1))).iloc[0]
-    assert best.tolist() == ["guided", True, "it handles 1 Conv2d, and not 1 Linear", "go(model)"]
+    assert best.tolist() == ["guided", True, "it handles 1 Conv2d, and not 1 Linear", "go(model)", ""]
     Path("Net.ONNX").touch()
     assert start.advise("Net.ONNX").study[0] == "guided"
 
@@ -63,8 +63,42 @@ def test_the_gnn_guide_agrees_with_the_library(kind, is_subclass):
     assert fits == gnn.explain(gnn.optimize(layer)).rewritten.any()
 
 
+@pytest.mark.parametrize(
+    ("config", "first", "unfit"),
+    [
+        ({"architectures": ["ResNetForImageClassification"]}, "workbench.optimize", {"chunked", "snip"}),
+        (
+            {"architectures": ["WhisperModel"], "vocab_size": 9, "num_mel_bins": 80},
+            "workbench.optimize",
+            {"chunked"},
+        ),
+        ({"architectures": ["GPT2LMHeadModel"], "vocab_size": 9}, "workbench.optimize", {"gnn"}),
+        ({"architectures": ["BertModel"], "vocab_size": 9}, "chunked.Encoder", {"gnn"}),
+        (
+            {"architectures": ["BertForSequenceClassification"], "vocab_size": 9},
+            "chunked.Classifier",
+            {"gnn"},
+        ),
+    ],
+)
+def test_a_hub_models_config_decides_the_route(config, first, unfit, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "any"}))
+    advice = start.advise(tmp_path)
+    assert advice.next_step[0].startswith(first)
+    assert unfit <= set(advice.study[~advice.fits])
+
+
+def test_for_a_module_optimize_leads_and_the_simulators_come_last():
+    advice = start.advise(nn.Linear(2, 2)).query("fits")
+    assert advice.study[0] == "optimize"
+    assert list(advice.kind[-3:]) == ["simulator"] * 3
+
+
 def test_every_guide_has_its_notebook_and_loads():
-    assert {path.stem for path in shipped_folder("notebooks").glob("*.toml")} <= set(start.studies().study)
+    assert {path.stem for path in shipped_folder("notebooks").glob("*.toml")} <= {
+        "start",
+        *start.studies().study,
+    }
 
 
 def make_run(width, label):
@@ -100,7 +134,9 @@ def test_the_notebook_gives_a_first_result_and_advice(tmp_path):
     outcome = run_study(study, {"scale": "smoke"}, tmp_path / "out")
     assert outcome.status == "complete", outcome.cause
     run = workbench.load_run(outcome.folder)
-    assert run.tables["headline"].name.tolist() == ["PyG", "gnn.optimize"]
-    assert run.tables["headline"].error.max() < 1e-4
-    assert run.tables["advice"].study[0] == "gnn"
+    candidates = run.tables["headline"].set_index("name")
+    assert {"original", "ONNX Runtime float32", "OpenVINO float32"} < set(candidates.index)
+    assert list(candidates.fate).count("chosen") == 1
+    assert candidates.error.max() < 1e-4
+    assert run.tables["advice"].study[0] == "optimize"
     assert run.manifest["command"] == "workbench run start --scale smoke"

@@ -1,8 +1,10 @@
 """What each study is for, and which fits a user's model. docs/adding-a-study.md describes the guides."""
 
+import json
 import re
 import tomllib
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -13,10 +15,13 @@ import pandas as pd
 
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import user_path
+from workbench.models.hub import model_folder
 from workbench.runner.studies import START, Study, find_studies
 
 _NAMED_KINDS = 6
 _LISTED_FILES = 1000
+_OPTIMIZE = "optimize"  # the row of the start notebook's guide
+_ORDER_OF_KIND = {"makes it faster": 0, "simulator": 2}
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,10 @@ class _Guide:
     base_classes: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     hub_models: bool = False
+    hub_needs: list[str] = field(default_factory=list)
+    hub_refuses: list[str] = field(default_factory=list)
+    hub_calls: dict[str, str] = field(default_factory=dict)
+    kind: str = ""
     caveat: str = ""
 
 
@@ -60,14 +69,15 @@ def studies() -> pd.DataFrame:
 
 
 def advise(model: Any) -> pd.DataFrame:
-    """Which studies apply to a model or to data, and why. Nothing is loaded, run or changed.
+    """Which studies apply to a model or to data, and why. Of a hub model only the config is fetched.
 
     Args:
         model: an `nn.Module` or other object, the path of a file or folder, or a Hugging Face name.
 
     Returns:
-        A row a study: `fits`, `reason` and `next_step`. If none fits, a first row named "none" says so.
-        A fit promises no gain: the study measures that.
+        A row a study, and one for `optimize`: `fits`, `reason`, `next_step` and `kind`. The best route to a
+        faster model comes first, and simulators last. If none fits, a first row named "none" says so. A fit
+        promises no gain: the study measures that.
 
     Example:
         >>> from torch_geometric.nn import GCN
@@ -75,23 +85,55 @@ def advise(model: Any) -> pd.DataFrame:
         >>> start.advise(GCN(8, 16, num_layers=2)).set_index("study").reason["gnn"]
         'it handles 2 GCNConv...'
     """
-    guides = _guides()
+    guides = [
+        (_OPTIMIZE if each.name == START else each.name, each, _guide_of(each)) for each in find_studies()
+    ]
+    config = None
     if isinstance(model, str | Path):
-        _require_file_or_hub_name(model, [guide for _, guide in guides])
+        _require_file_or_hub_name(model, [guide for *_, guide in guides])
+        config = _hub_config(model)
     rows = []
-    for study, guide in guides:
-        fits, reason = _fit_of_name(model, guide) if isinstance(model, str | Path) else _fit(model, guide)
+    for name, study, guide in guides:
+        own_call = ""
+        if config:
+            fits, reason, own_call = _fit_of_config(config, guide)
+        else:
+            fits, reason = _fit_of_name(model, guide) if isinstance(model, str | Path) else _fit(model, guide)
         if not (guide.classes or guide.base_classes or guide.files or guide.hub_models):
             reason = f"it does not say what it takes; see {study.path.name}"
         elif fits and guide.caveat:
             reason += f"; {guide.caveat}"
-        rows.append((study.name, fits, reason, (guide.call or f"open {study.path.name}") if fits else ""))
-    if not any(fits for _, fits, *_ in rows):
-        rows.insert(
-            0, ("none", False, "no installed study applies", "time your own ideas with workbench.compare")
+        step = (own_call or guide.call or f"open {study.path.name}") if fits else ""
+        # A call written for this very architecture beats the general search.
+        place = (not fits, not own_call, name != _OPTIMIZE, _ORDER_OF_KIND.get(guide.kind, 1))
+        rows.append((place, (name, fits, reason, step, guide.kind)))
+    ordered = [row for _, row in sorted(rows, key=lambda each: each[0])]
+    if not any(fits for _, fits, *_ in ordered):
+        ordered.insert(
+            0, ("none", False, "no installed study applies", "time your own ideas with workbench.compare", "")
         )
-    table = pd.DataFrame(rows, columns=["study", "fits", "reason", "next_step"])
-    return table.sort_values("fits", ascending=False, kind="stable", ignore_index=True)
+    return pd.DataFrame(ordered, columns=["study", "fits", "reason", "next_step", "kind"])
+
+
+def _hub_config(name: str | Path) -> dict[str, Any] | None:
+    """None for a file, for a folder that is no model, or where the hub cannot be asked."""
+    with suppress(WorkbenchError, OSError, ValueError):
+        config = json.loads((model_folder(name, ["config.json"]) / "config.json").read_bytes())
+        return config if isinstance(config, dict) and "model_type" in config else None
+    return None
+
+
+def _fit_of_config(config: dict[str, Any], guide: _Guide) -> tuple[bool, str, str]:
+    """With the guide's call for this architecture, if it has one."""
+    architecture = (config.get("architectures") or [config["model_type"]])[0]
+    fits = (
+        guide.hub_models
+        and all(map(config.get, guide.hub_needs))
+        and not any(map(config.get, guide.hub_refuses))
+    )
+    calls = (call for pattern, call in guide.hub_calls.items() if fits and fnmatchcase(architecture, pattern))
+    reason = f"it {'takes' if fits else 'does not take'} a {architecture} by name"
+    return fits, reason, next(calls, "")
 
 
 def _matches(kind: type, patterns: list[str]) -> bool:
@@ -128,6 +170,8 @@ def _counted(kinds: Counter[str]) -> str:
 def _fit_of_name(name: str | Path, guide: _Guide) -> tuple[bool, str]:
     path = user_path(name)
     if not path.exists():
+        if guide.hub_needs or guide.hub_refuses:
+            return False, "it takes only some models, and this one's config could not be fetched"
         return guide.hub_models, f"it takes {'' if guide.hub_models else 'no '}Hugging Face names"
     for file in sorted(islice(path.iterdir(), _LISTED_FILES)) if path.is_dir() else [path]:
         if _is_among(file, guide):
