@@ -12,6 +12,12 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[1]
 STUDIES = sorted(path.parents[1].name for path in CHECKOUT.glob("workbench/*/study/published.csv"))
+SLOW_EXAMPLES = {
+    "Classifier",
+    "Reranker",
+    "optimize",
+    "Optimized",
+}  # each exports a model or starts a process
 
 
 def exports_of(*packages):
@@ -24,7 +30,8 @@ def exports_of(*packages):
             if inspect.ismodule(value) and hasattr(value, "__all__"):
                 found |= {id(each.values[0]): each for each in exports_of(value.__name__)}
             elif callable(value):
-                found.setdefault(id(value), pytest.param(value, id=f"{package}.{name}"))
+                marks = [pytest.mark.slow] * (name in SLOW_EXAMPLES)
+                found.setdefault(id(value), pytest.param(value, id=f"{package}.{name}", marks=marks))
     return list(found.values())
 
 

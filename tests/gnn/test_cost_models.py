@@ -64,6 +64,7 @@ def test_features_tell_a_road_from_a_power_law():
     assert road.degree_variation < 1 < social.degree_variation
 
 
+@pytest.mark.slow
 def test_calibration_is_used_at_once_and_saved(messy_edges, private_cache):
     fast, inputs = gnn.optimize(pyg.GCNConv(8, 8)), (torch.randn(40, 8), messy_edges())
     with torch.no_grad():

@@ -155,6 +155,7 @@ def coverage(graph, motif, delta, seeds):
     return len(trusted) / seeds, np.mean([result.low <= truth <= result.high for result in trusted])
 
 
+@pytest.mark.slow
 def test_intervals_hold(bursts):
     marked, held = coverage(bursts, "M4-1", "1d", 60)
     assert marked >= 0.8

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -86,3 +88,10 @@ def test_a_checkpoint_resumes_under_its_plan(tmp_path):
         EXPECTED["losses"], rel=0.02
     )  # another CPU may round a few values otherwise
     assert resumed.plan.precision_of == snip.Plan.load(STORED / "snip-plan.json").precision_of
+
+
+def test_an_optimized_model_loads_and_answers():
+    with warnings.catch_warnings(action="ignore"):  # that it was saved on another kind of CPU
+        fast = workbench.load_optimized(STORED / "optimized")
+    assert fast(np.float32([[1, -2, 3]]))[0].tolist() == [[-1, 2, -3]]
+    assert fast.table.name[0] == "original"

@@ -72,7 +72,7 @@ def test_an_install_works_from_any_folder_and_stays_as_installed(tmp_path, start
         (run,) = (folder / "results/runs/start").iterdir()
         assert workbench.load_run(run).tables["advice"].fits.any()
         call(command, "report", cwd=folder)
-        assert "gnn.optimize" in (folder / "results/runs/report.html").read_text(encoding="utf-8")
+        assert "workbench.optimize" in (folder / "results/runs/report.html").read_text(encoding="utf-8")
         assert start_lab(folder, [command])["token"]
         assert (folder / "notebooks/gnn.ipynb").read_bytes() == (
             CHECKOUT / "notebooks/gnn.ipynb"

@@ -133,6 +133,7 @@ def test_a_value_takes_its_defaults_type_and_can_be_typed_again(default, text, v
     assert as_stored(parameter.parse(as_typed(value))) == as_stored(value)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_when_nobody_reads_its_output(tmp_path):
     noise = "print('x' * 10**5); print('y', file=sys.stderr); os.system('seq 50000; seq 50000 >&2')"
     process = start(tmp_path, stub(tmp_path, noise, "run.finish()"), "--out", "out")

@@ -69,7 +69,7 @@ def studies() -> pd.DataFrame:
 
 
 def advise(model: Any) -> pd.DataFrame:
-    """Which studies apply to a model or to data, and why. Of a hub model only the config is fetched.
+    """Which studies apply to a model or to data, and why. Of a hub model no weights are fetched.
 
     Args:
         model: an `nn.Module` or other object, the path of a file or folder, or a Hugging Face name.

@@ -56,8 +56,8 @@ class Optimized:
     """A model's fastest sound form, for inference. Get one from `optimize` or `load_optimized`.
 
     Call it as you would the model; an ONNX file's takes inputs by place or name, and returns a list. It warns
-    of a size beyond those that were checked. A call that its graph cannot take goes to the original,
-    with a warning, or is refused if there is none.
+    of a size beyond those that were checked. A call that its graph cannot take goes to the original, with a
+    warning, or is refused if there is none.
 
     Example:
         >>> import numpy as np
