@@ -1,14 +1,17 @@
 """Finding patterns in an ONNX graph, and writing nodes in their place."""
 
+import tempfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench.core.extras import require
+from workbench.core.machine import usable_cores
 from workbench.models.onnx_graphs import inner_nodes
+from workbench.models.runtimes import onnxruntime_session
 
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 
@@ -109,3 +112,20 @@ def replace(model: Any, new_nodes: Mapping[str, Sequence[Any]]) -> None:
 def save(model: Any, path: Path) -> None:
     """The weights leave the model for a file beside it, since a graph's own file holds 2 GB at most."""
     require("onnx", "onnx").save(model, path, save_as_external_data=True, location=f"{path.name}_data")
+
+
+def inner_values(
+    model: Any, names: list[str], feeds: Iterable[Mapping[str, np.ndarray]]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Each of these tensors with its value, for one feed after another. The model is left as it is."""
+    onnx, watched = require("onnx", "onnx"), type(model)()
+    watched.CopyFrom(model)
+    watched.graph.ClearField("output")
+    watched.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    with tempfile.TemporaryDirectory() as scratch:
+        save(watched, Path(scratch, "model.onnx"))
+        session = onnxruntime_session(Path(scratch, "model.onnx"), usable_cores(), enable_mem_pattern=False)
+        for feed in feeds:
+            given = {node.name: feed[node.name] for node in session.get_inputs()}
+            yield from zip(names, session.run(names, given), strict=True)
+        del session  # it maps a file of the folder

@@ -6,22 +6,24 @@
 - Normalised inputs get a fixed scale. Those after an activation have no bound, and get one for each token.
 """
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import isclose, prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.core.extras import require
-from workbench.core.machine import usable_cores
-from workbench.models.graph_editing import MICROSOFT, Links, Steps, replace, save
-from workbench.models.runtimes import onnxruntime_session
+from workbench.models.graph_editing import MICROSOFT, Links, Steps, inner_values, replace
 
+# `quantize`'s `by_token` and `float_share`, by name. Each is slower and more accurate than the one before.
+FORMS = {
+    "": (False, 0.0),
+    "all scales by token": (True, 0.0),
+    "a fifth in float32": (True, 0.2),
+    "half in float32": (True, 0.5),
+}
 _HEADROOM = 1.1  # a fixed scale reaches this far beyond the values seen
 _FEWEST_ROWS = 256  # fewer do not show an input's range
 _LEAST_OF = {"FastGelu": -0.1701, "Relu": 0.0}
@@ -82,7 +84,9 @@ def quantize(
     links = Links(model.graph)
     if not (groups := _products(model.graph, links)):
         return 0
-    seen = _observed(model, list(groups), feeds)
+    seen = {name: _Seen() for name in groups}
+    for name, values in inner_values(model, list(groups), feeds):
+        seen[name].add(values)
     new_nodes, errors, sizes = {}, dict.fromkeys(groups, 0.0), {}
     order = {node.output[0]: place for place, node in enumerate(model.graph.node)}
     for name, products in groups.items():
@@ -138,24 +142,6 @@ def _products(graph: Any, links: Links) -> dict[str, list[_Product]]:
         if all(links.constant_shape(bias) == shape[1:] for bias in biases):
             groups[is_transposed][source].append(_Product(weight, "".join(biases), output, is_transposed))
     return groups[False] or groups[True]
-
-
-def _observed(model: Any, names: list[str], feeds: Iterable[Mapping[str, np.ndarray]]) -> dict[str, _Seen]:
-    onnx = require("onnx", "onnx")
-    watched = onnx.ModelProto()
-    watched.CopyFrom(model)
-    watched.graph.ClearField("output")
-    watched.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    seen = {name: _Seen() for name in names}
-    with tempfile.TemporaryDirectory() as scratch:
-        save(watched, Path(scratch, "model.onnx"))
-        session = onnxruntime_session(Path(scratch, "model.onnx"), usable_cores(), enable_mem_pattern=False)
-        for feed in feeds:
-            given = {node.name: feed[node.name] for node in session.get_inputs()}
-            for name, values in zip(names, session.run(names, given), strict=True):
-                seen[name].add(values)
-        del session  # it maps a file of the folder
-    return seen
 
 
 def _coding(seen: _Seen, weight: np.ndarray, maker: str, by_token: bool) -> _Coding:

@@ -1,7 +1,6 @@
 """A convolutional network in int8: ONNX Runtime's static quantisation, with the weights' scales of `int8`."""
 
 import math
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from workbench.core.extras import require
-from workbench.core.machine import usable_cores
-from workbench.models.graph_editing import Links, replace, save
+from workbench.models.graph_editing import Links, inner_values, replace
 from workbench.models.int8 import int8_weights
-from workbench.models.runtimes import onnxruntime_session
 
 Feeds = Sequence[Mapping[str, np.ndarray]]
 _HEAD = ("Gemm", "MatMul", "GlobalAveragePool", "Flatten", "Softmax", "Sigmoid")
@@ -71,21 +68,12 @@ def _rounded(weight: np.ndarray, bias: Any, mean: np.ndarray) -> tuple[np.ndarra
 
 def _observed(model: Any, convolutions: list[Any], feeds: Feeds) -> tuple[dict[str, Any], dict[str, float]]:
     """For each tensor beside a convolution: its channels' means, and its range over their typical spread."""
-    onnx, watched = require("onnx", "onnx"), type(model)()
-    watched.CopyFrom(model)
     names = list(dict.fromkeys(name for node in convolutions for name in (node.input[0], node.output[0])))
-    watched.graph.ClearField("output")
-    watched.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     means, crests = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)
-    with tempfile.TemporaryDirectory() as scratch:
-        save(watched, Path(scratch, "model.onnx"))
-        session = onnxruntime_session(Path(scratch, "model.onnx"), usable_cores())
-        for feed in feeds:
-            for name, value in zip(names, session.run(names, feed), strict=True):
-                channels = value.swapaxes(0, 1).reshape(value.shape[1], -1)
-                means[name] += channels.mean(1) / len(feeds)
-                crests[name] += np.ptp(channels) / (np.median(channels.std(1)) + 1e-12)
-        del session  # it maps a file of the folder
+    for name, value in inner_values(model, names, feeds):
+        channels = value.swapaxes(0, 1).reshape(value.shape[1], -1)
+        means[name] += channels.mean(1) / len(feeds)
+        crests[name] += np.ptp(channels) / (np.median(channels.std(1)) + 1e-12)
     return means, crests
 
 

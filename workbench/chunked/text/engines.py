@@ -30,12 +30,6 @@ PRECISIONS = ("float32", "bfloat16", "int8", "auto")
 ONNX_RUNTIME, OPENVINO, CTRANSLATE2 = "ONNX Runtime", "OpenVINO", "CTranslate2"
 PACKAGES = {ONNX_RUNTIME: "onnxruntime", OPENVINO: "openvino", CTRANSLATE2: "ctranslate2"}
 _ALONE = "a text a call"
-_INT8_VARIANTS = {
-    "": (False, 0.0),
-    "all scales by token": (True, 0.0),
-    "a fifth in float32": (True, 0.2),
-    "half in float32": (True, 0.5),
-}
 
 
 class Engine(NamedTuple):
@@ -53,7 +47,7 @@ Ladder = list[Engine]  # each is slower and more careful than the one before, an
 
 def ladders(precision: str) -> list[Ladder]:
     """What this machine has for a precision, beside `FLOAT32`."""
-    ours = [Engine(ONNX_RUNTIME, "int8", variant) for variant in _INT8_VARIANTS]
+    ours = [Engine(ONNX_RUNTIME, "int8", variant) for variant in int8.FORMS]
     if precision == "int8":
         return [ours]
     bfloat16 = [Engine(OPENVINO, "bfloat16", variant) for variant in ("", _ALONE)]
@@ -104,7 +98,7 @@ class Source:
             model = require("onnx", "chunked").load(fused)
             if mask_type := contents.inputs.get("attention_mask"):
                 _drop_mask(model, mask_type)
-            if not int8.quantize(model, self.calibration(), *_INT8_VARIANTS[variant]):
+            if not int8.quantize(model, self.calibration(), *int8.FORMS[variant]):
                 raise WorkbenchError(f"{self.graph} has no matrix product with float32 weights.")
             save(model, folder / "model.onnx")
 

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from workbench.core.checks import function, number
 from workbench.core.errors import WorkbenchError
 from workbench.core.timing import paired_speedup
+from workbench.models import int8
 from workbench.models.runtimes import has_bfloat16
 from workbench.models.saved import (
     CHOSEN,
@@ -49,13 +50,7 @@ _FINALISTS = 3
 _FINAL_SHARE = 0.12  # of the budget, kept for the final race
 _LEAST_PATIENCE_S = 120  # for the steps without which there is no result
 _COMPILING_S = 45  # torch.compile is not started with less time left
-_PRODUCT_FORMS = {
-    (): (False, 0.0),
-    ("all scales by token",): (True, 0.0),
-    ("a fifth in float32",): (True, 0.2),
-    ("half in float32",): (True, 0.5),
-}
-_CONVOLUTION_FORMS = {(): 0.0, ("a tenth in float32",): 0.1, ("a quarter in float32",): 0.25}
+_CONVOLUTION_FORMS = {"": 0.0, "a tenth in float32": 0.1, "a quarter in float32": 0.25}
 
 
 def optimize(
@@ -214,10 +209,10 @@ class _Search:
         else:
             builders = {
                 form: partial(graphs.int8_products, by_token=by_token, float_share=share)
-                for form, (by_token, share) in _PRODUCT_FORMS.items()
+                for form, (by_token, share) in int8.FORMS.items()
             }
         for position, (form, builder) in enumerate(builders.items()):
-            recipe = Recipe(ONNX_RUNTIME, "int8", (*form, *schedule), f"int8-{position}")
+            recipe = Recipe(ONNX_RUNTIME, "int8", (form, *schedule) if form else schedule, f"int8-{position}")
             if not self._try(recipe, (source.folder, builder), export_s).startswith("loses"):
                 break
         if has_openvino and has_bfloat16():
