@@ -75,7 +75,7 @@ def write_saved(saved: Saved, folder: str | Path, write_graph: Callable[[Path], 
     """Whole or not at all. `write_graph` makes the folder that it is given, if the recipe has one."""
     target = empty_place(folder)
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
-    constants = {
+    constants: dict[str, Any] = {
         name: value if isinstance(value, PLAIN_VALUE | None) else {}
         for name, value in saved.layout.constants.items()
     }
