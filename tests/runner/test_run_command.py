@@ -254,6 +254,13 @@ def test_a_really_full_disk_is_recorded(tmp_path):
         subprocess.run(["umount", disk], check=True)
 
 
+def test_the_kernels_own_unfinished_tasks_are_not_printed_and_a_users_are(tmp_path):
+    log = "__import__('logging').getLogger('asyncio').error('Task was destroyed: coro=<{}()>')"
+    cells = [log.format("Kernel.dispatch_control"), log.format("mine"), "run.finish()"]
+    code, _, stderr = finish(start(tmp_path, stub(tmp_path, *cells)))
+    assert (code, stderr.strip()) == (0, "Task was destroyed: coro=<mine()>")
+
+
 def test_bare_papermill_records_the_same_run(tmp_path):
     notebook = stub(tmp_path, "child.kill()", "run.finish()")
     subprocess.run(

@@ -20,8 +20,13 @@ from workbench.core.files import write_atomically
 from workbench.core.manifest import NOTEBOOK_NAME
 from workbench.runner.processes import end_marked
 
-# On a busy machine the kernel's socket callbacks can log a traceback although the run completes.
-_QUIET_SOCKETS = "__import__('logging').getLogger('tornado.general').setLevel('CRITICAL')"
+# On a busy machine a kernel that shuts down can log its sockets' callbacks and its own unfinished tasks,
+# although the run completes.
+_QUIET_SHUTDOWN = (
+    "__import__('logging').getLogger('tornado.general').setLevel('CRITICAL'); "
+    "__import__('logging').getLogger('asyncio').addFilter("
+    "lambda record: 'Kernel.dispatch_' not in record.getMessage())"
+)
 
 
 class _Files:
@@ -91,7 +96,7 @@ def _execute(job: dict[str, Any]) -> str | None:
     # The kernel and its Python children find their `sitecustomize` there: see `inputs.hook`.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(job["scratch"]), os.getenv("PYTHONPATH")]))
     os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")  # or older kernels warn about a debugger
-    arguments = ["--HistoryManager.enabled=False", f"--InteractiveShellApp.exec_lines={_QUIET_SOCKETS}"]
+    arguments = ["--HistoryManager.enabled=False", f"--InteractiveShellApp.exec_lines={_QUIET_SHUTDOWN}"]
     if Path("datasets/catalogue.csv").exists():  # importable from a checkout, it poses as Hugging Face's
         arguments.append("--InteractiveShellApp.ignore_cwd=True")
     try:
