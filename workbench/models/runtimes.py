@@ -53,3 +53,16 @@ def openvino_compiled(model: Any, device: str, threads: int, **settings: Any) ->
     if device == "CPU":
         ours["INFERENCE_NUM_THREADS"] = threads
     return openvino_core().compile_model(model, device, ours | settings)
+
+
+def int8_for_openvino(
+    source: Path, feeds: Sequence[Mapping[str, Any]], is_transformer: bool, folder: Path
+) -> None:
+    """NNCF's default recipe, written as `model.xml`."""
+    openvino = require("openvino", "openvino")  # first, which keeps NNCF's telemetry off too
+    nncf, model = require("nncf", "optimize"), openvino_core().read_model(str(source))
+    names = {name for port in model.inputs for name in port.get_names()}
+    data = nncf.Dataset([{name: feed[name] for name in feed if name in names} for feed in feeds])
+    kind = nncf.ModelType.TRANSFORMER if is_transformer else None
+    quantised = nncf.quantize(model, data, model_type=kind, subset_size=len(feeds))
+    openvino.save_model(quantised, str(folder / "model.xml"), compress_to_fp16=False)

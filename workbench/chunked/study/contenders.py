@@ -36,7 +36,7 @@ from workbench.core.machine import has_vnni, usable_cores
 from workbench.core.progress import silence
 from workbench.core.provenance import hash_of
 from workbench.models.hub import quiet_transformers
-from workbench.models.runtimes import has_bfloat16, openvino_core
+from workbench.models.runtimes import has_bfloat16, int8_for_openvino, openvino_core
 
 Contender = Callable[[list[Any], int], np.ndarray]
 _EXTRA = "chunked-rivals"
@@ -146,16 +146,12 @@ class Contenders:
         return self._swapped(lambda feed: request.infer(feed, share_inputs=True)[0])
 
     def _openvino_int8(self) -> Contender:
-        openvino = require("openvino", _EXTRA)  # first, which keeps NNCF's telemetry off too
         feeds = self._ours.feeds(self._task.calls[0])
         feeds = feeds[: 1 + np.searchsorted(np.cumsum(list(map(length_of, feeds))), _CALIBRATION_TOKENS)]
 
         def build(folder: Path) -> None:
             with silence():
-                nncf, model = require("nncf", _EXTRA), openvino_core().read_model(str(self._graph))
-                options = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": len(feeds)}
-                quantised = nncf.quantize(model, nncf.Dataset(feeds), **options)
-            openvino.save_model(quantised, str(folder / "model.xml"), compress_to_fp16=False)
+                int8_for_openvino(self._graph, feeds, is_transformer=True, folder=folder)
 
         key = [
             files_key(inspect_model(self._graph).files, ["openvino", "nncf"]),

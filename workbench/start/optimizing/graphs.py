@@ -15,7 +15,6 @@ from workbench.models.graph_editing import save
 from workbench.models.int8_convolutions import quantize_convolutions
 from workbench.models.layout import Arrays, Layout, filled, is_array, leaves, template_of
 from workbench.models.onnx_graphs import read_model
-from workbench.models.runtimes import openvino_core
 from workbench.models.saved import GRAPH
 from workbench.start.optimizing.subject import rows_of
 
@@ -91,16 +90,6 @@ def _row_by_row(model: Any, feeds: list[Arrays]) -> list[Arrays]:
         for row in range(count)
     ]
     return single or feeds
-
-
-def int8_for_openvino(source: Path, feeds: list[Arrays], is_transformer: bool, folder: Path) -> None:
-    openvino = require("openvino", "openvino")  # first, which keeps NNCF's telemetry off too
-    nncf, model = require("nncf", "optimize"), openvino_core().read_model(str(source))
-    names = {name for port in model.inputs for name in port.get_names()}
-    data = nncf.Dataset([{name: feed[name] for name in feed if name in names} for feed in feeds])
-    kind = nncf.ModelType.TRANSFORMER if is_transformer else None
-    quantised = nncf.quantize(model, data, model_type=kind, subset_size=len(feeds))
-    openvino.save_model(quantised, str(folder / "model.xml"), compress_to_fp16=False)
 
 
 def other_devices() -> list[str]:

@@ -19,7 +19,7 @@ from workbench.core.checks import function, number
 from workbench.core.errors import WorkbenchError
 from workbench.core.timing import paired_speedup
 from workbench.models import int8
-from workbench.models.runtimes import has_bfloat16
+from workbench.models.runtimes import has_bfloat16, int8_for_openvino
 from workbench.models.saved import (
     CHOSEN,
     GRAPH,
@@ -218,7 +218,7 @@ class _Search:
         if has_openvino and has_bfloat16():
             self._try(Recipe(OPENVINO, "bfloat16", folder=PLAIN), spent_s=export_s)
         if has_openvino and find_spec("nncf"):
-            builder = partial(graphs.int8_for_openvino, is_transformer=is_transformer)
+            builder = partial(int8_for_openvino, is_transformer=is_transformer)
             self._try(Recipe(OPENVINO, "int8", folder="int8-openvino"), (PLAIN, builder), export_s)
 
     def _try_schedules(self, source: Recipe, spent_s: float) -> tuple[str, ...]:

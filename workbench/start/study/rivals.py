@@ -12,8 +12,8 @@ from workbench.core.progress import silence
 from workbench.core.rivals import attempt
 from workbench.models.layout import Arrays, Layout, as_call
 from workbench.models.onnx_graphs import read_model
-from workbench.models.runtimes import has_bfloat16, openvino_core
-from workbench.start.optimizing.graphs import export_module, int8_for_openvino
+from workbench.models.runtimes import has_bfloat16, int8_for_openvino, openvino_core
+from workbench.start.optimizing.graphs import export_module
 from workbench.start.optimizing.subject import empty_layout
 from workbench.start.study.cases import Case
 
