@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from workbench.core.checks import number, one_of, power_of_two, whole_number
+from workbench.core.checks import number, of_type, one_of, power_of_two, whole_number
 from workbench.core.errors import WorkbenchError, unknown_name
 
 MOST_GPUS = 64  # a page's holders are the bits of one word
@@ -34,7 +34,11 @@ _WHOLE_RANGES = {
     "fault_cycles": (0, _MOST_CYCLES),
     "shootdown_cycles": (0, _MOST_CYCLES),
     "counter_threshold": (1, 2**40),
+    "table_bits": (1, 9),
+    "host_queue_entries": (0, 10**6),
+    "relearn_faults": (1, 63),
 }
+STARTS = ("host", "toucher", "spread")
 
 
 def _widen(settings: object, names: list[str]) -> None:
@@ -88,7 +92,8 @@ class Machine:
 
     Without a `placement` there is one page table, behind the shared TLB. With one, each GPU walks a table
     of its own first, and a page that is not there faults to the host. A cycle is a nanosecond. No paper
-    confirms the last six arguments, whose values are ours.
+    gives the values from `requests_in_flight` to `start`, so the defaults are ours;
+    `study.fitted_machine` has those that fit a paper's baseline.
 
     Args:
         gpus: up to 64.
@@ -110,6 +115,18 @@ class Machine:
         flops_per_cycle: of each compute unit.
         fault_cycles: the host's handling of a fault, once it has the translation.
         shootdown_cycles: to invalidate a page in a GPU's TLBs.
+        instruction_cycles: that a compute unit spends on a wavefront's instruction, in an `application`.
+        table_bits: of a page number, that one level of the page table resolves. With fewer than 9, an entry
+            of a walk cache covers fewer pages, and a walk is no deeper.
+        start: where a page lies at first: on the "host", on the GPU that is its first "toucher", or
+            "spread" over the GPUs in runs of 2 MB.
+        host_queue_entries: with this many faults queued for the host's walkers, the rest wait on the link,
+            before its TLB; 0 is no limit.
+        broadcasts: whether an invalidation goes to every GPU, or only to those that map the page.
+        invalidation_walks: whether an invalidation needs a walker of the GPU.
+        replays: whether a GPU walks its table again to enter a fault's answer.
+        shared_shootdown: whether a page that moves leaves the shared TLB too.
+        relearn_faults: OASIS decides anew for an allocation after this many faults.
 
     Example:
         >>> from workbench import translation
@@ -143,6 +160,15 @@ class Machine:
     flops_per_cycle: int = 128
     fault_cycles: int = 1000
     shootdown_cycles: int = 100
+    instruction_cycles: float = 1.0
+    table_bits: int = 9
+    start: str = "host"
+    host_queue_entries: int = 0
+    broadcasts: bool = True
+    invalidation_walks: bool = True
+    replays: bool = False
+    shared_shootdown: bool = False
+    relearn_faults: int = 8
 
     def __post_init__(self) -> None:
         for name, (low, high) in _WHOLE_RANGES.items():
@@ -150,6 +176,10 @@ class Machine:
         power_of_two("page_bytes", self.page_bytes, *PAGE_BYTES_RANGE)
         _widen(self, [*_WHOLE_RANGES, "page_bytes"])
         number("forward_threshold", self.forward_threshold, 0, 1e4)
+        number("instruction_cycles", self.instruction_cycles, 0, 1e4)
+        one_of("start", self.start, STARTS)
+        for name in ("broadcasts", "invalidation_walks", "replays", "shared_shootdown"):
+            of_type(name, getattr(self, name), bool, "True or False")
         self._check_tlbs()
         if self.gpus * self.cus * self.requests_in_flight > _MOST_IN_FLIGHT:
             raise WorkbenchError(f"gpus x cus x requests_in_flight may be {_MOST_IN_FLIGHT:,} at most.")

@@ -33,3 +33,4 @@ class Batch:
     launches: bool  # whether the kernel starts here
     flops_per_access: float = 0.0
     issue_cycles: np.ndarray | None = None  # before which each request may not be issued
+    instructions_per_access: float = 0.0

@@ -12,16 +12,17 @@ from workbench.translation.engine.designs.baseline import Plan
 from workbench.translation.engine.policies import POLICIES, grit
 from workbench.translation.engine.searching import LANES
 from workbench.translation.engine.state import MACHINE_SETTINGS, NONE, OUTCOME_COUNT, State
-from workbench.translation.machine import Machine, Tlb
+from workbench.translation.machine import STARTS, Machine, Tlb
 from workbench.translation.requests import BATCH_REQUESTS, MOST_TENANTS
 from workbench.translation.tracing.traces import Trace
 
 
-def build(trace: Trace, machine: Machine, design: str, timed: bool) -> State:
+def build(trace: Trace, machine: Machine, design: str, timed: bool, hooks: int = 0) -> State:
     one_of("design", design, DESIGNS)
     sim = State()
     for name in MACHINE_SETTINGS:
         setattr(sim, name, getattr(machine, name))
+    sim.start, sim.hooks = STARTS.index(machine.start), hooks
     if machine.placement is not None:
         if not isinstance(machine.placement, str) or machine.placement.lower() not in POLICIES:
             raise unknown_name("placement", machine.placement, POLICIES)

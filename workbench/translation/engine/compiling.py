@@ -59,6 +59,20 @@ def compiled(function: Function) -> Function:
     return extending.register_jitable(pipeline_class=_PartCompiler, **_OPTIONS)(function)
 
 
+class _RareCompiler(_PartCompiler):
+    def compile_extra(self, function: Any) -> Any:
+        result = super().compile_extra(function)
+        attributes = result.library._final_module.get_function(result.fndesc.llvm_func_name)
+        for attribute in ("noinline", "cold"):
+            attributes.add_function_attribute(attribute)
+        return result
+
+
+def rarely_called(function: Function) -> Function:
+    """As `compiled`, but never inlined, so that it does not slow the loop that it branches from."""
+    return extending.register_jitable(pipeline_class=_RareCompiler, **_OPTIONS)(function)
+
+
 class _Column(types.Type):
     """An array that is known by its address alone."""
 

@@ -5,10 +5,11 @@ import numpy as np
 from workbench.core.errors import WorkbenchError
 from workbench.translation.engine.compiling import compiled
 from workbench.translation.engine.state import State
+from workbench.translation.machine import MOST_GPUS
 from workbench.translation.requests import BATCH_BITS, MOST_TENANTS, PAGE_NUMBER_BITS
 
-# What an item of the index stands for. A remote-access counter's kind is COUNTER plus its GPU.
-PAGE, GRIT_GROUP, ALLOCATION, COUNTER = 1, 2, 3, 4
+# What an item of the index stands for. The last two kinds have the number of a GPU or a pool added.
+PAGE, GRIT_GROUP, ALLOCATION, COUNTER, WALK_CACHE = 1, 2, 3, 4, 4 + MOST_GPUS
 # A mapping is the page's position in `sim.pages` plus one, its version, and these two bits. 0 is none.
 WRITABLE, REMOTE = 1, 2
 MOST_PAGES = 2**25
@@ -47,6 +48,7 @@ def locate(sim: State, kind: int, key: int) -> int:
         if item.kind == 0:
             item.kind, item.key = kind, key
             sim.run.indexed += 1
+            sim.run.needs_room |= sim.run.indexed > sim.index_limit
         if item.key == key and item.kind == kind:
             return position
         position += (1 << _RUN_BITS) + 1  # odd, so that it reaches every position
@@ -59,6 +61,7 @@ def page_of(sim: State, key: int) -> int:
     if item.value == 0:
         sim.pages[sim.run.pages].key = key
         sim.run.pages += 1
+        sim.run.needs_room |= sim.run.pages >= sim.page_limit
         item.value = sim.run.pages
     return item.value - 1
 
@@ -83,11 +86,6 @@ def true_mapping(sim: State, page: int, gpu: int) -> int:
 
 
 @compiled
-def is_full(sim: State) -> bool:
-    return sim.run.indexed > sim.index_limit or sim.run.pages >= sim.page_limit
-
-
-@compiled
 def reindex(sim: State) -> None:
     """Put back the items that `grow` has set aside."""
     for position in range(sim.index_mask + 1, sim.index_mask + 1 + sim.run.set_aside):
@@ -103,6 +101,7 @@ def create(sim: State) -> None:
 
 def grow(sim: State) -> None:
     """Make room for more pages. The engine finishes the job with `reindex`."""
+    sim.run.needs_room = 0
     if sim.run.pages >= sim.page_limit:
         most = min(MOST_PAGES, MOST_TABLE_ENTRIES // sim.gpus) if sim.policy else MOST_PAGES
         if sim.page_limit >= most:

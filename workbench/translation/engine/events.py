@@ -12,7 +12,7 @@ from workbench.translation.engine.state import NONE, State
 NUMBER_BITS = 22
 LAST_CYCLE = 2**40
 # A job's task,
-MISS, PROBE, FORWARD, INVALIDATION = range(4)
+MISS, PROBE, FORWARD, INVALIDATION, REPLAY, PREFETCH = range(6)
 # and the stage at which its pending event finds it.
 LEFT_L2, AT_SHARED, AT_WALKERS, WALKED, AT_PEER, TRANSLATED, ACKNOWLEDGED, AT_GPU = range(8)
 
@@ -70,6 +70,7 @@ def new_job(sim: State, task: int, slot: int, gpu: int, key: int) -> int:
     fields.sibling = fields.parent = fields.next = NONE
     fields.lost = fields.queued = fields.migration_cycles = fields.merged_cycles = 0
     fields.lookup_cycles = fields.queue_cycles = fields.walk_cycles = fields.link_cycles = 0
+    fields.host_queue_cycles = fields.host_walk_cycles = 0
     return job
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.translation.engine import directory, memory
+from workbench.translation.engine import directory, hooks, memory
 from workbench.translation.engine.compiling import compiled
 from workbench.translation.engine.policies import (
     COUNTER,
@@ -27,6 +27,20 @@ def allows(sim: State, request: int, mapping: int) -> bool:
 
 
 @compiled
+def _policy_for(sim: State, request: int, page: int, write: bool) -> int:
+    policy, record = sim.policy, sim.pages[page]
+    if policy == GRIT:
+        policy = grit.policy_for(sim, page, write)
+    elif policy == OASIS:
+        policy = oasis.policy_for(sim, request, record.holders, write)
+    if sim.hooks & hooks.FAULT:
+        gpu = int(np.int64(sim.requests[request].gpu))
+        chosen = hooks.call(sim, hooks.FAULT, gpu, record.key, record.holders, request)
+        policy = chosen if chosen else policy
+    return policy
+
+
+@compiled
 def resolve(sim: State, request: int, page: int) -> int:
     """Place the page as the policy says, and return the mapping that the GPU is given."""
     work, row = sim.work, directory.row_of(sim, request)
@@ -34,13 +48,9 @@ def resolve(sim: State, request: int, page: int) -> int:
     sim.counts[row].faults += 1
     gpu, write = int(np.int64(sim.requests[request].gpu)), sim.requests[request].write != 0
     holders, mapping = sim.pages[page].holders, memory.read_entry(sim, page, gpu)
-    policy = sim.policy
-    if mapping and (mapping & directory.WRITABLE or not write):
-        policy = COUNTER  # the page is mapped, so it is the access counter that calls
-    elif policy == GRIT:
-        policy = grit.policy_for(sim, page, write)
-    elif policy == OASIS:
-        policy = oasis.policy_for(sim, request, holders, write)
+    policy = COUNTER  # if the page is mapped, it is the access counter that calls
+    if not mapping or (write and not mapping & directory.WRITABLE):
+        policy = _policy_for(sim, request, page, write)
     if policy == COUNTER:
         holders = counter.holders_after(sim, request, holders, gpu, write)
     elif policy == DUPLICATION:

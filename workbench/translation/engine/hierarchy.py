@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from workbench.translation.engine import directory, tlb
-from workbench.translation.engine.compiling import compiled
+from workbench.translation.engine import directory, hooks, tlb
+from workbench.translation.engine.compiling import compiled, rarely_called
 from workbench.translation.engine.designs import infinite, least_tlb, star
 from workbench.translation.engine.policies import counter
 from workbench.translation.engine.state import (
@@ -16,7 +16,7 @@ from workbench.translation.engine.state import (
     OUTCOME_COUNT,
     State,
 )
-from workbench.translation.requests import LINE_BYTES, PAGE_NUMBER_BITS
+from workbench.translation.requests import LINE_BYTES
 
 
 @compiled
@@ -27,19 +27,38 @@ def _note_l1(sim: State, gpu: int, cu: int, mapping: int) -> None:
 
 
 @compiled
-def look_up_private(sim: State, gpu: int, cu: int, key: int) -> tuple[int, int]:
+def look_up_private(sim: State, request: int, gpu: int, cu: int, key: int) -> tuple[int, int]:
     """The mapping in the L1 or the L2, or 0, and the outcome of a hit."""
     l1 = gpu * sim.cus + cu
     mapping = tlb.look_up(sim, l1, key)
     if mapping:
         return mapping, L1_HIT
     mapping = tlb.look_up(sim, sim.first_l2 + gpu, key)
+    if mapping and sim.spills:
+        least_tlb.adopt(sim, gpu, key)
+    if sim.hooks & hooks.LOOKUP:
+        mapping = _ask_design(sim, request, gpu, key, mapping)
     if mapping:
         tlb.put(sim, tlb.oldest(sim, l1, key), key, mapping)
         _note_l1(sim, gpu, cu, mapping)
-        if sim.spills:
-            least_tlb.adopt(sim, gpu, key)
     return mapping, L2_HIT
+
+
+@rarely_called
+def _ask_design(sim: State, request: int, gpu: int, key: int, mapping: int) -> int:
+    """A design's own structure is searched beside the L2. Its answer must be the page's mapping of today."""
+    own = hooks.call(sim, hooks.LOOKUP, gpu, key, mapping, request)
+    if mapping or not own:
+        return mapping
+    page = directory.page_of(sim, key)
+    truth = (
+        sim.entries[page * sim.gpus + gpu].mapping if sim.policy else directory.true_mapping(sim, page, gpu)
+    )
+    if own != truth:
+        return hooks.call(sim, hooks.WRONG, gpu, key, own, request)
+    sim.counts[directory.row_of(sim, request)].design_hits += 1
+    _evict_and_fill(sim, gpu, key, own)
+    return own
 
 
 @compiled
@@ -48,8 +67,21 @@ def fill_l1(sim: State, gpu: int, cu: int, key: int, mapping: int) -> None:
     _note_l1(sim, gpu, cu, mapping)
 
 
+@rarely_called
+def _report_victims(sim: State, gpu: int, key: int) -> None:
+    l2 = sim.first_l2 + gpu
+    entry, slot_bits = tlb.oldest(sim, l2, key), sim.tlbs[l2].slot_bits
+    if sim.tags[entry] != NONE and tlb.find(sim, l2, key) == NONE:
+        for slot in range(1 << slot_bits):
+            mapping = sim.mappings[(entry << sim.slot_bits) + slot]
+            if mapping:
+                hooks.call(sim, hooks.EVICT, gpu, sim.tags[entry] << slot_bits | slot, mapping, NONE)
+
+
 @compiled
-def fill_l2(sim: State, gpu: int, key: int, mapping: int) -> None:
+def _evict_and_fill(sim: State, gpu: int, key: int, mapping: int) -> None:
+    if sim.hooks & hooks.EVICT:
+        _report_victims(sim, gpu, key)
     if sim.least_tlb:
         least_tlb.fill_l2(sim, gpu, key, mapping)
     else:
@@ -57,8 +89,13 @@ def fill_l2(sim: State, gpu: int, key: int, mapping: int) -> None:
 
 
 @compiled
-def _shared_tlb(sim: State, key: int) -> int:
-    return sim.first_shared + (key >> PAGE_NUMBER_BITS if sim.static_ways else 0)
+def fill_l2(sim: State, gpu: int, key: int, mapping: int, request: int) -> None:
+    """An answer reaches the GPU. No `request` waits for a prefetch."""
+    if sim.hooks:
+        _note_l1(sim, gpu, 0, mapping)  # so that a shootdown searches the L2, even if no L1 is filled
+        if sim.hooks & hooks.FILL and hooks.call(sim, hooks.FILL, gpu, key, mapping, request):
+            return
+    _evict_and_fill(sim, gpu, key, mapping)
 
 
 @compiled
@@ -73,20 +110,25 @@ def look_up_shared(sim: State, gpu: int, key: int) -> int:
         return least_tlb.take_from_shared(sim, key)
     if sim.star:
         return star.look_up(sim, key)
-    return tlb.look_up(sim, _shared_tlb(sim, key), key)
+    return tlb.look_up(sim, tlb.shared_of(sim, key), key)
+
+
+@compiled
+def outcome_of_walk(sim: State, page: int) -> int:
+    outcome = OTHER_WALK if sim.pages[page].walked else COLD_WALK
+    sim.pages[page].walked = 1
+    return outcome
 
 
 @compiled
 def finish_walk(sim: State, gpu: int, key: int) -> tuple[int, int]:
     """The mapping and outcome of a walk of the page table behind the shared TLB, which it fills."""
     page = directory.page_of(sim, key)
-    outcome = OTHER_WALK if sim.pages[page].walked else COLD_WALK
-    sim.pages[page].walked = 1
-    mapping = directory.true_mapping(sim, page, gpu)
+    outcome, mapping = outcome_of_walk(sim, page), directory.true_mapping(sim, page, gpu)
     if sim.star:
         star.fill(sim, key, mapping)
     elif sim.first_shared != NONE and not (sim.least_tlb or sim.infinite):
-        tlb.fill(sim, _shared_tlb(sim, key), key, mapping)
+        tlb.fill(sim, tlb.shared_of(sim, key), key, mapping)
     return mapping, outcome
 
 

@@ -3,20 +3,21 @@
 A change takes effect at once. What it costs is left in `sim.work` and `sim.orders` for the timing engine.
 """
 
-from workbench.translation.engine import directory, tlb
-from workbench.translation.engine.compiling import compiled
+from workbench.translation.engine import directory, hooks, tlb
+from workbench.translation.engine.compiling import compiled, rarely_called
 from workbench.translation.engine.designs import idyll, trans_fw
 from workbench.translation.engine.searching import lowest_bit
 from workbench.translation.engine.state import CU_MARKS, NONE, State
 
 EVICTIONS_PER_FAULT = 2  # one makes room; a second repays a fault that found every page pinned
+AT_TOUCHER, SPREAD = 1, 2  # `sim.start`; 0 is the host
+_SPREAD_RUN_BITS = 21
 
 
 @compiled
 def read_entry(sim: State, page: int, gpu: int) -> int:
     """What a walk of the GPU's own page table yields: a mapping, or 0."""
-    entry = sim.entries[page * sim.gpus + gpu]
-    return 0 if entry.buffered else entry.mapping
+    return sim.entries[page * sim.gpus + gpu].mapping
 
 
 @compiled
@@ -30,6 +31,8 @@ def _write_entry(sim: State, page: int, gpu: int, mapping: int) -> None:
 @compiled
 def _shoot_down(sim: State, page: int, gpu: int) -> None:
     entry, key = sim.entries[page * sim.gpus + gpu], sim.pages[page].key
+    if sim.hooks & hooks.INVALIDATE and entry.mapping:
+        hooks.call(sim, hooks.INVALIDATE, gpu, key, entry.mapping, NONE)
     if entry.cus:
         tlb.invalidate(sim, sim.first_l2 + gpu, key)
     while entry.cus:
@@ -53,19 +56,22 @@ def install(sim: State, page: int, gpu: int) -> int:
 
 @compiled
 def _invalidate(sim: State, row: int, page: int) -> None:
-    """The host does not know who has mapped a page, so it tells every GPU, unless IDYLL helps."""
+    """A host that broadcasts tells every GPU, unless IDYLL knows the sharers."""
     for gpu in range(sim.gpus):
-        if sim.sharer_bits and not idyll.may_share(sim, page, gpu):
+        is_mapped = read_entry(sim, page, gpu) != 0
+        if (sim.sharer_bits and not idyll.may_share(sim, page, gpu)) or not (is_mapped or sim.broadcasts):
             continue
         sim.counts[row].invalidations += 1
-        sim.work.shootdowns += 1
+        sim.counts[row].needless_invalidations += not is_mapped
         _shoot_down(sim, page, gpu)
+        _write_entry(sim, page, gpu, 0)
+        if sim.free_invalidations:
+            continue
+        sim.work.shootdowns += 1
         key, entries = sim.pages[page].key, 1
         if sim.defers:
             key, entries = idyll.defer(sim, page, gpu)
-        else:
-            _write_entry(sim, page, gpu, 0)
-        if entries:
+        if entries and sim.invalidation_walks:
             order = sim.orders[sim.work.orders]
             order.gpu, order.key, order.entries = gpu, key, entries
             sim.work.orders += 1
@@ -98,6 +104,8 @@ def _set_holders(sim: State, row: int, page: int, holders: int) -> None:
     for gpu in range(sim.gpus):
         if (before ^ holders) >> gpu & 1:
             _note_residence(sim, page, gpu, 1 if holders >> gpu & 1 else -1)
+    if sim.shared_shootdown and before != holders and sim.first_shared != NONE:
+        tlb.invalidate(sim, tlb.shared_of(sim, record.key), record.key)
     only_adds_a_reader = directory.is_several(before) and holders & before == before
     if before and before != holders and not only_adds_a_reader:
         record.version += 1
@@ -105,6 +113,19 @@ def _set_holders(sim: State, row: int, page: int, holders: int) -> None:
         for gpu in range(sim.gpus):
             if (before & holders) >> gpu & 1:
                 install(sim, page, gpu)
+
+
+@rarely_called
+def place_at_start(sim: State, row: int, page: int, gpu: int) -> None:
+    """At a page's first touch, put it where it has been all along, if that GPU has room. This is free."""
+    record = sim.pages[page]
+    if record.holders or record.version or record.walked:
+        return
+    if sim.start == SPREAD:
+        gpu = ((record.key & tlb.PAGE_MASK) >> max(0, _SPREAD_RUN_BITS - sim.page_bits)) % sim.gpus
+    if sim.gpu_states[gpu].resident < sim.memory_pages:
+        _set_holders(sim, row, page, 1 << gpu)
+        install(sim, page, gpu)
 
 
 @compiled

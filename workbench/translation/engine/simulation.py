@@ -1,11 +1,14 @@
 """`simulate`: feeds a trace to an engine, a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from workbench.core.errors import WorkbenchError
+from workbench.translation.design import Design
 from workbench.translation.engine import counting, directory, events, timing, units
+from workbench.translation.engine.bridge import Bridge
 from workbench.translation.engine.building import build
 from workbench.translation.engine.state import NEEDS_ROOM, OUT_OF_TIME, State
 from workbench.translation.engine.stats import Stats, stats_of
@@ -16,7 +19,7 @@ from workbench.translation.tracing.traces import Trace
 
 def simulate(
     trace: Trace,
-    design: str = "baseline",
+    design: str | Design | Callable[[], Design] = "baseline",
     timed: bool = False,
     *,
     machine: Machine | str | None = None,
@@ -27,7 +30,8 @@ def simulate(
 
     Args:
         trace: the requests, from `trace`, `kernel_trace` or a method of `Trace`.
-        design: baseline, infinite, static-ways, least-tlb, star, trans-fw or idyll, or a variant of one.
+        design: baseline, infinite, static-ways, least-tlb, star, trans-fw or idyll, or a variant of one;
+            or a `Design` of your own, or its class.
         timed: use the event-driven engine, which also models cycles.
         machine: a `Machine` or a preset's name; by default least-TLB's. A preset gains GPUs
             if a model or kernel was traced for more than it has.
@@ -50,16 +54,24 @@ def simulate(
     machine = trace.machine_for(machine)
     if placement is not None:
         machine = machine.replace(placement=placement)
-    design = str(design).lower()
-    sim = build(trace, machine, design, bool(timed))
+    own = Bridge(design) if callable(design) or isinstance(design, Design) else None
+    name = str(own.design.builds_on if own else design).lower()
+    sim = build(trace, machine, name, bool(timed), own.hooks if own else 0)
     sim.audit = bool(audit)
-    return stats_of(sim, design, machine, bool(timed), drive(sim, trace, machine, bool(timed)))
+    if own is None:
+        return stats_of(sim, name, machine, bool(timed), drive(sim, trace, machine, bool(timed)))
+    own.attach(sim, machine)
+    stats = stats_of(sim, own.name, machine, bool(timed), drive(sim, trace, machine, bool(timed), own.check))
+    return replace(stats, counters=own.counters())
 
 
-def drive(sim: State, trace: Trace, machine: Machine, timed: bool) -> dict[str, int]:
+def drive(
+    sim: State, trace: Trace, machine: Machine, timed: bool, check: Callable[[], None] = lambda: None
+) -> dict[str, int]:
     """Run to the end, and return each tenant's number of requests.
 
     A source that ends early starts again, uncounted, so that the others keep their competition.
+    `check` raises what a hook has raised.
     """
     buffers = sim.requests.view(REQUEST, np.ndarray).reshape(-1, BATCH_REQUESTS)
     feeds: list[Iterator[Batch]] = [
@@ -85,7 +97,9 @@ def drive(sim: State, trace: Trace, machine: Machine, timed: bool) -> dict[str, 
                     requests += np.bincount(tenants, minlength=len(requests))
             _load(sim, number, batch, machine, timed)
         while (result := timing.run(sim) if timed else counting.count(sim)) == NEEDS_ROOM:
+            check()
             directory.grow(sim)
+        check()
         if result == OUT_OF_TIME:
             raise WorkbenchError(
                 f"The simulated clock ends at {events.LAST_CYCLE:,} cycles; use a shorter trace."
@@ -98,7 +112,11 @@ def _load(sim: State, number: int, batch: Batch, machine: Machine, timed: bool) 
     stream["next"], stream["end"], stream["fresh"] = first, first + batch.requests, True
     stream["kernel"] += batch.launches
     if timed:
-        access_cycles = max(machine.access_cycles, batch.flops_per_access / machine.flops_per_cycle)
+        access_cycles = max(
+            machine.access_cycles,
+            batch.flops_per_access / machine.flops_per_cycle,
+            batch.instructions_per_access * machine.instruction_cycles,
+        )
         stream["access_cycles"] = round(access_cycles * 2**units.ACCESS_FRACTION_BITS)
         stream["paced"] = batch.issue_cycles is not None
         if batch.issue_cycles is not None:

@@ -27,6 +27,8 @@ MACHINE_SETTINGS = [
     *("gpus", "cus", "page_bytes", "page_bits", "walk_levels", "level_cycles", "walk_cache_entries"),
     *("host_walkers", "host_link_cycles", "peer_link_cycles", "host_gb_per_s", "peer_gb_per_s"),
     *("requests_in_flight", "miss_registers", "fault_cycles", "shootdown_cycles", "counter_threshold"),
+    *("table_bits", "host_queue_entries", "broadcasts", "invalidation_walks", "replays"),
+    *("shared_shootdown", "relearn_faults"),
 ]
 _SETTINGS = [
     *MACHINE_SETTINGS,
@@ -35,6 +37,7 @@ _SETTINGS = [
     *("stream_count", "slot_count", "claim_mask", "index_mask", "index_limit", "page_limit"),
     *("infinite", "static_ways", "least_tlb", "spills", "star", "trans_fw", "sharer_bits", "defers"),
     *("forward_queue", "resident_cells", "owner_cells", "resident_slots", "owner_slots", "l2_cells"),
+    *("start", "star_layout", "endless_walk_cache", "free_invalidations", "hooks", "callback"),
 ]
 _ARRAYS = {
     # The trace: each stream owns a stretch of BATCH_REQUESTS in the first three.
@@ -47,7 +50,9 @@ _ARRAYS = {
     "counts": _record(
         "cycles translation_cycles lookup_cycles queue_cycles walk_cycles link_cycles migration_cycles "
         "merged_cycles faults migrations copies evictions invalidations moved_bytes remote_bytes "
-        "probes false_probes skipped_walks forwards wrong_mappings"
+        "probes false_probes skipped_walks forwards wrong_mappings l2_misses needless_invalidations "
+        "design_hits prefetches miss_cycles register_cycles host_queue_cycles host_walk_cycles "
+        "move_cycles move_wait_cycles gpu_walks short_gpu_walks peer_cache_hits short_peer_cache_hits"
     ),
     # All TLBs and walk caches. The next six have an item for each entry, or for each slot of each entry.
     "tlbs": _record("first sets ways slot_bits evictions slots_at_eviction"),
@@ -70,15 +75,17 @@ _ARRAYS = {
     "orders": _record("gpu key entries"),  # invalidating walks that the last fault calls for
     "bases": _record("table stamp used"),  # IDYLL's buffers
     "offsets": _WORD,
+    "wishes": _record("gpu key request"),  # the walks that a design of one's own has asked for
     # The timing engine.
     "heap": _WORD,
     "units": _record("next woken stream busy_until"),
     "slots": _record(
-        "request unit issued next_waiter last_waiter next_miss first_follower last_follower upgrade"
+        "request unit issued next_waiter last_waiter next_miss first_follower last_follower "
+        "upgrade registered"
     ),
     "jobs": _record(
         "stage task slot key gpu pool entries levels mapping outcome sibling lost queued previous next "
-        "page peers since parent acks host_bytes peer_bytes "
+        "page peers since began parent acks host_bytes peer_bytes host_queue_cycles host_walk_cycles "
         "lookup_cycles queue_cycles walk_cycles link_cycles migration_cycles merged_cycles"
     ),
     "pools": _record("walkers busy length first last"),
@@ -86,7 +93,10 @@ _ARRAYS = {
     "claim_buckets": _WORD,
 }
 _SINGLES = {
-    "run": _record("now turn turn_left pages indexed set_aside owner_cells bases events jobs free_job"),
+    "run": _record(
+        "now turn turn_left pages indexed set_aside owner_cells bases events jobs free_job "
+        "first_blocked last_blocked admitted needs_room wished granted free_slot"
+    ),
     "work": _record("orders shootdowns host_bytes peer_bytes cycles"),  # what the last fault or lookup costs
 }
 _POSITION = {name: position for position, name in enumerate([*_SETTINGS, *_ARRAYS, *_SINGLES])}

@@ -41,6 +41,17 @@ class Stats:
         migration_cycles: for fault handling, invalidation and transfer.
         merged_cycles: for another request's miss.
         tenants: a DataFrame of the same counts, with a row for each tenant.
+        l2_misses: that left the L2; a miss that merges with another there is not one.
+        needless_invalidations: those that went to a GPU with no mapping of the page.
+        miss_cycles: the time of the `l2_misses`, once they had a miss register.
+        register_cycles, host_queue_cycles: the parts of `queue_cycles` spent on a register, and at the host.
+        host_walk_cycles: the part of `walk_cycles` spent at the host, or at an owner in its place.
+        move_cycles, move_wait_cycles: of migrations and copies, and their part spent on invalidations.
+        gpu_walks, short_gpu_walks: misses' timed walks before a fault, and those of one or two levels.
+        peer_cache_hits, short_peer_cache_hits: with `audit=True`, the timed faults whose prefix was in the
+            walk cache of the page's holder, and those that it left one or two levels to read.
+        design_hits, prefetches: the `l2_hits` that a `Design` answered, and the walks that it started.
+        counters: what a `Design` has counted.
 
     Example:
         >>> from workbench import translation
@@ -83,10 +94,25 @@ class Stats:
     merged_cycles: int | None = field(repr=False)
     tenants: pd.DataFrame = field(repr=False, compare=False)
     kind: str = "simulated"
+    l2_misses: int = field(default=0, repr=False)
+    needless_invalidations: int = field(default=0, repr=False)
+    miss_cycles: int | None = field(default=None, repr=False)
+    register_cycles: int | None = field(default=None, repr=False)
+    host_queue_cycles: int | None = field(default=None, repr=False)
+    host_walk_cycles: int | None = field(default=None, repr=False)
+    move_cycles: int | None = field(default=None, repr=False)
+    move_wait_cycles: int | None = field(default=None, repr=False)
+    gpu_walks: int = field(default=0, repr=False)
+    short_gpu_walks: int = field(default=0, repr=False)
+    peer_cache_hits: int = field(default=0, repr=False)
+    short_peer_cache_hits: int = field(default=0, repr=False)
+    design_hits: int = field(default=0, repr=False)
+    prefetches: int = field(default=0, repr=False)
+    counters: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         """The plain values, to make a table's row from."""
-        names = [item.name for item in fields(self) if item.name not in ("machine", "tenants")]
+        names = [item.name for item in fields(self) if item.name not in ("machine", "tenants", "counters")]
         return {name: getattr(self, name) for name in names}
 
 

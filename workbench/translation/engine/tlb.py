@@ -15,9 +15,17 @@ PAGE_MASK = (1 << PAGE_NUMBER_BITS) - 1
 
 
 @compiled
+def shared_of(sim: State, key: int) -> int:
+    """The shared TLB, or the tenant's part of it."""
+    return sim.first_shared + (key >> PAGE_NUMBER_BITS if sim.static_ways else 0)
+
+
+@compiled
 def set_of(sim: State, tlb: int, key: int) -> int:
     """The first entry of the key's set: (page // sub-entries) mod sets."""
     shape = sim.tlbs[tlb]
+    if shape.sets == 1:
+        return shape.first
     number, sets = (key & PAGE_MASK) >> shape.slot_bits, shape.sets
     return shape.first + shape.ways * (number % sets if sets & (sets - 1) else number & (sets - 1))
 
@@ -69,6 +77,13 @@ def link_sets(sim: State, ways_of_sets: np.ndarray) -> None:
 @compiled
 def slot_of(sim: State, tlb: int, entry: int, key: int) -> int:
     return (entry << sim.slot_bits) + (key & ((1 << sim.tlbs[tlb].slot_bits) - 1))
+
+
+@compiled
+def holds(sim: State, tlb: int, key: int) -> bool:
+    """Unlike a lookup, this leaves the order of use alone."""
+    entry = find(sim, tlb, key)
+    return entry != NONE and sim.mappings[slot_of(sim, tlb, entry, key)] != 0
 
 
 @compiled

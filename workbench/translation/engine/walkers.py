@@ -1,31 +1,52 @@
 """Pools of page walkers, each with a queue and a walk cache. The GPUs' come first, then the host's."""
 
-from workbench.translation.engine import events, tlb
+from workbench.translation.engine import directory, events, tlb
 from workbench.translation.engine.compiling import compiled
 from workbench.translation.engine.designs import idyll
 from workbench.translation.engine.state import NONE, State
 
-_LEVEL_BITS = 9
+SHORT_WALK_LEVELS = 2
 
 
 @compiled
-def _prefix(key: int, levels_below: int) -> int:
+def _prefix(sim: State, key: int, levels_below: int) -> int:
     """A walk cache's tag. The tenant stays in it at every level."""
-    return ((key & ~tlb.PAGE_MASK) | (key & tlb.PAGE_MASK) >> _LEVEL_BITS * levels_below) << 3 | levels_below
+    table = (key & tlb.PAGE_MASK) >> sim.table_bits * levels_below
+    return ((key & ~tlb.PAGE_MASK) | table) << 3 | levels_below
+
+
+@compiled
+def levels_to_read(sim: State, pool: int, key: int, touches: bool) -> int:
+    """The levels below the longest prefix of the key that the pool's cache holds."""
+    for levels in range(1, sim.walk_levels if sim.walk_cache_entries else 0):
+        prefix = _prefix(sim, key, levels)
+        if sim.endless_walk_cache:
+            if sim.index[directory.locate(sim, directory.WALK_CACHE + pool, prefix)].value:
+                return levels
+            continue
+        entry = tlb.find(sim, sim.first_walk_cache + pool, prefix)
+        if entry != NONE:
+            if touches:
+                tlb.touch(sim, entry)
+            return levels
+    return sim.walk_levels
 
 
 @compiled
 def _start(sim: State, job: int) -> None:
-    """A walk pays for the levels below its longest cached prefix, and one more for each further entry."""
-    fields, levels = sim.jobs[job], 1 if sim.walk_cache_entries else sim.walk_levels
-    cache = sim.first_walk_cache + fields.pool
-    while levels < sim.walk_levels and not tlb.look_up(sim, cache, _prefix(fields.key, levels)):
-        levels += 1
-    cycles = (levels + fields.entries - 1) * sim.level_cycles
+    """A walk pays for each level that it reads, and one more for each further entry."""
+    fields = sim.jobs[job]
+    levels = levels_to_read(sim, fields.pool, fields.key, True)
+    waited, cycles = sim.run.now - fields.since, (levels + fields.entries - 1) * sim.level_cycles
     sim.pools[fields.pool].busy += 1
     fields.stage, fields.levels = events.WALKED, levels
-    fields.queue_cycles += sim.run.now - fields.since
-    fields.walk_cycles += cycles
+    if fields.task == events.REPLAY:  # Trans-FW's paper counts it with the link
+        fields.link_cycles += waited + cycles
+    else:
+        fields.queue_cycles += waited
+        fields.walk_cycles += cycles
+    if fields.pool == sim.gpus or fields.task == events.FORWARD:
+        fields.host_queue_cycles, fields.host_walk_cycles = waited, cycles
     events.schedule(sim, job, sim.run.now + cycles)
 
 
@@ -78,7 +99,11 @@ def finish(sim: State, job: int) -> None:
     fields = sim.jobs[job]
     if sim.walk_cache_entries:
         for levels in range(fields.levels - 1, 0, -1):
-            tlb.fill(sim, sim.first_walk_cache + fields.pool, _prefix(fields.key, levels), 1)
+            prefix = _prefix(sim, fields.key, levels)
+            if sim.endless_walk_cache:
+                sim.index[directory.locate(sim, directory.WALK_CACHE + fields.pool, prefix)].value = 1
+            else:
+                tlb.fill(sim, sim.first_walk_cache + fields.pool, prefix, 1)
     pool = sim.pools[fields.pool]
     pool.busy -= 1
     waiting = pool.first

@@ -61,7 +61,7 @@ def _replay(example: _Example) -> dict[str, str]:
     with np.errstate(over="ignore"):  # hashes wrap around, and here Python runs them
         for gpu, pages in enumerate(example.l2s):
             for page in np.array(pages):
-                hierarchy.fill_l2(sim, gpu, page, directory.WRITABLE)
+                hierarchy.fill_l2(sim, gpu, page, directory.WRITABLE, NONE)
         for page, owner in example.shared:
             if sim.least_tlb:
                 least_tlb.swap_into_shared(sim, owner, page, directory.WRITABLE)

@@ -1,4 +1,4 @@
-"""The papers' benchmark kernels, from their loops. The papers give no input sizes, so all shapes are ours."""
+"""Common kernels, tiled as a model's operators are. The papers' own programs are in applications.py."""
 
 import math
 from collections.abc import Callable
@@ -160,7 +160,7 @@ KERNELS: dict[str, Callable[[_Memory], list[Kernel]]] = {
 
 
 def kernel_trace(name: str, footprint_mb: float = 64, gpus: int = 4, *, seed: int = 0) -> Trace:
-    """One of the papers' benchmark kernels, with its blocks dealt round-robin to the GPUs.
+    """A common kernel in tiles of our choosing, dealt round-robin. For the papers' own, see `application`.
 
     Args:
         name: MT, ST, MM, PR, FIR, ATAX, BICG, KM, SC, AES, FFT or BS, as the papers call them.

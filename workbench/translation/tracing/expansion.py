@@ -34,7 +34,9 @@ _BASE, _LOW, _HIGH, _ITEM_BYTES, _WRITE, _WHEN, _ALLOCATION, _COPY_BYTES = range
 # and for a GPU's share of the loops. Its blocks are numbered from _FIRST_BLOCK, _WAVE_BLOCKS a wave.
 _FIRST_BLOCK, _WAVE_BLOCKS, _START, _STOP = 0, 1, 2, 6
 
-_compiled = numba.njit(_nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_compiled = numba.njit(
+    forceinline=True, _nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 
 
 @_compiled
@@ -86,6 +88,7 @@ def _touch_tile(
     start, stop = _span(axes, operand, np.int64(_OUTER), sizes, box)
     table, stride = axes[operand, _OUTER, _TABLE], axes[operand, _OUTER, _STRIDE]
     first, highest_page, previous = count, -1, -(1 << 62)
+    latest_page, latest = -1, np.uint64(0)  # most runs stay on the page of the one before
     for position in range(start, stop):
         row = base + (position * stride if table < 0 else tables[table + position])
         for run in range(run_count if row != previous else 0):
@@ -93,15 +96,15 @@ def _touch_tile(
             while address < end:
                 page = address >> page_bits
                 page_end = min(end, (page + 1) << page_bits)
-                earlier = count - 1 if page <= highest_page else first - 1
-                while earlier >= first and out[earlier]["page"] != page:
-                    earlier -= 1
-                lines = ((page_end - 1) >> LINE_BITS) - (address >> LINE_BITS) + 1
-                if earlier >= first:
-                    out[earlier]["accesses"] += lines
-                else:
-                    out[count]["page"], out[count]["accesses"] = page, lines
-                    count, highest_page = count + 1, max(highest_page, page)
+                if page != latest_page:
+                    earlier = count - 1 if page <= highest_page else first - 1
+                    while earlier >= first and out[np.uint64(earlier)]["page"] != page:
+                        earlier -= 1
+                    latest_page, latest = page, np.uint64(earlier if earlier >= first else count)
+                    if earlier < first:
+                        out[latest]["page"], out[latest]["accesses"] = page, 0
+                        count, highest_page = count + 1, max(highest_page, page)
+                out[latest]["accesses"] += ((page_end - 1) >> LINE_BITS) - (address >> LINE_BITS) + 1
                 address = page_end
         previous = row
     return count
@@ -146,7 +149,7 @@ def _fill(
                 )
                 write, allocation = operands[operand, _WRITE], operands[operand, _ALLOCATION]
                 for position in range(before, count):
-                    request = out[position]
+                    request = out[np.uint64(position)]
                     request["gpu"], request["cu"], request["tenant"] = first_gpu + gpu, cu, tenant
                     request["write"], request["allocation"] = write, allocation
         if unit == len(shares) * cus:

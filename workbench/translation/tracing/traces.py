@@ -16,6 +16,7 @@ from workbench.core.files import user_path
 from workbench.translation.machine import MOST_GPUS, Machine
 from workbench.translation.requests import BATCH_REQUESTS, MOST_TENANTS, REQUEST, Batch
 from workbench.translation.tracing.files import read_trace
+from workbench.translation.tracing.launches import Launches
 from workbench.translation.tracing.programs import UNPATTERNED, Program
 from workbench.translation.tracing.stored import Stored, store
 
@@ -23,8 +24,8 @@ from workbench.translation.tracing.stored import Stored, store
 class Trace:
     """Requests for page translations, to be simulated any number of times on any machine that fits them.
 
-    Get one from `translation.trace`, `translation.kernel_trace`, `from_arrays`, `from_file` or `mix`. A
-    request is one compute unit's run of accesses to one page.
+    Get one from `translation.trace`, `application` or `kernel_trace`, or from `from_arrays`, `from_file` or
+    `mix`. A request is one compute unit's run of accesses to one page.
 
     Attributes:
         gpus: how many it runs on.
@@ -38,7 +39,9 @@ class Trace:
         (['web', 'batch'], 3, 4)
     """
 
-    def __init__(self, sources: Sequence[Program | Stored], tenants: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, sources: Sequence[Program | Stored | Launches], tenants: Sequence[str] | None = None
+    ) -> None:
         self.sources = tuple(sources)  # each runs on GPUs of its own
         self.gpus = sum(source.gpus for source in sources)
         self.tenants: list[str] = []
@@ -121,6 +124,11 @@ class Trace:
         return Trace([replace(source, passes=source.passes * times) for source in self.sources], self.tenants)
 
     @property
+    def instructions(self) -> int:
+        """That the wavefronts of its `application`s execute. Other traces count none."""
+        return sum(source.instructions for source in self.sources if isinstance(source, Launches))
+
+    @property
     def operators(self) -> pd.DataFrame:
         """A row for each `operator` and `pattern`: its `calls`, its operands' `bytes` and their `share`."""
         calls = [call for source in self.sources if isinstance(source, Program) for call in source.calls]
@@ -155,7 +163,7 @@ class Trace:
         """The machine that `simulate` would use."""
         if not isinstance(machine, Machine):
             machine = Machine.preset("least-tlb" if machine is None else machine)
-            if all(isinstance(source, Program) for source in self.sources):
+            if not any(isinstance(source, Stored) for source in self.sources):
                 machine = machine.replace(gpus=max(machine.gpus, self.gpus))
         if self.gpus > machine.gpus:
             raise WorkbenchError(

@@ -23,7 +23,7 @@ def may_share(sim: State, page: int, gpu: int) -> bool:
 
 @compiled
 def _row_of(sim: State, page: int, gpu: int) -> int:
-    """The row of the GPU's buffer that has the page's base, or else an empty one, or else the oldest."""
+    """The row of the GPU's buffer that has the page's base, or else an empty one, or else the idlest."""
     base, spare = sim.pages[page].key >> _BASE_SHIFT, gpu * _BASES
     for row in range(gpu * _BASES, (gpu + 1) * _BASES):
         if sim.bases[row].used and sim.bases[row].table == base:
@@ -39,8 +39,7 @@ def _flush(sim: State, row: int) -> tuple[int, int]:
     buffered = sim.bases[row]
     entries, buffered.used, buffered.stamp = buffered.used, 0, 0
     for position in range(row * _OFFSETS, row * _OFFSETS + entries):
-        entry = sim.entries[sim.offsets[position] * sim.gpus + row // _BASES]
-        entry.mapping = entry.buffered = 0
+        sim.entries[sim.offsets[position] * sim.gpus + row // _BASES].buffered = 0
     return buffered.table << _BASE_SHIFT, entries
 
 
@@ -53,9 +52,8 @@ def defer(sim: State, page: int, gpu: int) -> tuple[int, int]:
         buffered = sim.bases[row]
         if buffered.table != base or buffered.used == _OFFSETS:
             key, entries = _flush(sim, row)
-        if not buffered.used:
-            sim.run.bases += 1
-            buffered.table, buffered.stamp = base, sim.run.bases
+        sim.run.bases += 1
+        buffered.table, buffered.stamp = base, sim.run.bases
         sim.offsets[row * _OFFSETS + buffered.used] = page
         buffered.used += 1
         entry.buffered = 1
@@ -81,7 +79,7 @@ def note_mapping(sim: State, page: int, gpu: int) -> None:
 
 @compiled
 def drain(sim: State, gpu: int) -> tuple[int, int]:
-    """Flush the oldest base, for an idle walker."""
+    """Flush the least recently used base, for an idle walker."""
     oldest = NONE
     for row in range(gpu * _BASES, (gpu + 1) * _BASES):
         if sim.bases[row].used and (oldest == NONE or sim.bases[row].stamp < sim.bases[oldest].stamp):

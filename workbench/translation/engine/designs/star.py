@@ -13,15 +13,15 @@ from workbench.translation.engine.state import NONE, State
 from workbench.translation.requests import PAGE_NUMBER_BITS
 
 SECOND_TAG_CYCLES = 10
-_UNSHARED, _BY_LOW_BITS, _BY_HIGH_BITS = 0, 1, 2
+_UNSHARED, BY_LOW_BITS, BY_HIGH_BITS = 0, 1, 2
 
 
-def install(plan: Plan) -> None:
+def install(plan: Plan, only_layout: int = 0) -> None:
     plan.require(
         plan.require_shared().sub_entries >= 4 and not plan.machine.placement,
         "a shared TLB with 4 or more sub-entries and no page placement, such as machine='star' has",
     )
-    plan.sim.star = True
+    plan.sim.star, plan.sim.star_layout = True, only_layout
     plan.sim.allocate("scratch", plan.require_shared().sub_entries)
 
 
@@ -36,7 +36,7 @@ def _place(sim: State, entry: int, side: int, offset: int) -> tuple[int, int]:
     first, half = entry << sim.slot_bits, _half(sim)
     if sim.marks[entry] == _UNSHARED:
         return first + offset, 0
-    if sim.marks[entry] == _BY_LOW_BITS:
+    if sim.marks[entry] == BY_LOW_BITS:
         return first + side * half + (offset & (half - 1)), 1 if offset & half else 0
     return first + side * half + (offset >> 1), offset & 1
 
@@ -123,7 +123,8 @@ def fill(sim: State, key: int, mapping: int) -> None:
                 sim.checks[slot] = 0
         else:
             entry, sim.partners[host] = host, tag
-            _lay_out(sim, entry, 0, _BY_LOW_BITS if _is_contiguous(sim, entry) else _BY_HIGH_BITS)
+            layout = BY_LOW_BITS if _is_contiguous(sim, entry) else BY_HIGH_BITS
+            _lay_out(sim, entry, 0, sim.star_layout if sim.star_layout else layout)
     elif (
         sim.partners[entry] != NONE
         and tlb.used_slots(sim, (entry << sim.slot_bits) + side * half, half) == half

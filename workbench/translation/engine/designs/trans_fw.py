@@ -1,7 +1,8 @@
 """Trans-FW (HPCA 2023): skip a local walk that will fail, and let a page's owner walk for a busy host.
 
-`sim.filters` holds each GPU's filter of mapped pages and then the host's filter of owners. We do not know
-what the paper does with a full filter. Ours stands aside until it fits again, which gives the baseline.
+`sim.filters` holds each GPU's filter of mapped pages and then the host's filter of owners. The paper's
+filters never refuse a page, and only err more as they fill; that is `bounded=False`. A bounded one stands
+aside while it has more fingerprints than slots.
 """
 
 from workbench.translation.engine.compiling import compiled

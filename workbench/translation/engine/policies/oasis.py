@@ -8,8 +8,6 @@ from workbench.translation.engine.policies import COUNTER, DUPLICATION, ON_TOUCH
 from workbench.translation.engine.state import State
 from workbench.translation.requests import BATCH_BITS
 
-_FAULTS_TO_RELEARN = 8
-
 
 @compiled
 def policy_for(sim: State, request: int, holders: int, write: bool) -> int:
@@ -21,7 +19,7 @@ def policy_for(sim: State, request: int, holders: int, write: bool) -> int:
     ]
     kernel = sim.streams[request >> BATCH_BITS].kernel  # counted from 1
     learnt_in, faults, policy = item.value >> 8, item.value >> 2 & 63, item.value & 3
-    if learnt_in != kernel or faults == _FAULTS_TO_RELEARN:
+    if learnt_in != kernel or faults == sim.relearn_faults:
         faults, policy = 0, COUNTER if write else DUPLICATION
     item.value = kernel << 8 | (faults + 1) << 2 | policy
     return policy
