@@ -34,6 +34,7 @@ _WHOLE_RANGES = {
     "fault_cycles": (0, _MOST_CYCLES),
     "shootdown_cycles": (0, _MOST_CYCLES),
     "counter_threshold": (1, 2**40),
+    "rewrite_cycles": (0, _MOST_CYCLES),
     "table_bits": (1, 9),
     "host_queue_entries": (0, 10**6),
     "relearn_faults": (1, 63),
@@ -116,6 +117,7 @@ class Machine:
         fault_cycles: the host's handling of a fault, once it has the translation.
         shootdown_cycles: to invalidate a page in a GPU's TLBs.
         instruction_cycles: that a compute unit spends on a wavefront's instruction, in an `application`.
+        rewrite_cycles: for which a walker is held by each entry that it invalidates or that the host updates.
         table_bits: of a page number, that one level of the page table resolves. With fewer than 9, an entry
             of a walk cache covers fewer pages, and a walk is no deeper.
         start: where a page lies at first: on the "host", on the GPU that is its first "toucher", or
@@ -126,6 +128,7 @@ class Machine:
         invalidation_walks: whether an invalidation needs a walker of the GPU.
         replays: whether a GPU walks its table again to enter a fault's answer.
         shared_shootdown: whether a page that moves leaves the shared TLB too.
+        host_updates: whether the host walks its table again to enter where a page has moved.
         relearn_faults: OASIS decides anew for an allocation after this many faults.
 
     Example:
@@ -161,6 +164,7 @@ class Machine:
     fault_cycles: int = 1000
     shootdown_cycles: int = 100
     instruction_cycles: float = 1.0
+    rewrite_cycles: int = 0
     table_bits: int = 9
     start: str = "host"
     host_queue_entries: int = 0
@@ -168,6 +172,7 @@ class Machine:
     invalidation_walks: bool = True
     replays: bool = False
     shared_shootdown: bool = False
+    host_updates: bool = False
     relearn_faults: int = 8
 
     def __post_init__(self) -> None:
@@ -178,7 +183,7 @@ class Machine:
         number("forward_threshold", self.forward_threshold, 0, 1e4)
         number("instruction_cycles", self.instruction_cycles, 0, 1e4)
         one_of("start", self.start, STARTS)
-        for name in ("broadcasts", "invalidation_walks", "replays", "shared_shootdown"):
+        for name in ("broadcasts", "invalidation_walks", "replays", "shared_shootdown", "host_updates"):
             of_type(name, getattr(self, name), bool, "True or False")
         self._check_tlbs()
         if self.gpus * self.cus * self.requests_in_flight > _MOST_IN_FLIGHT:

@@ -32,12 +32,41 @@ def _resolve(sim: State, job: int) -> None:
             walk.parent = job
             fields.acks += 1
         events.schedule(sim, child, shot_down)
+    if sim.host_updates and (work.host_bytes or work.peer_bytes):
+        update = events.new_job(sim, events.INVALIDATION, NONE, fields.gpu, fields.key)
+        sim.jobs[update].stage, sim.jobs[update].pool, sim.jobs[update].parent = (
+            events.AT_WALKERS,
+            sim.gpus,
+            job,
+        )
+        fields.acks += 1
+        events.schedule(sim, update, sent)
     if sim.defers and work.shootdowns:
         for gpu in range(sim.gpus):
             walkers.use_idle_walker(sim, gpu)
-    fields.stage = events.ACKNOWLEDGED
+    fields.stage, fields.ready = (
+        events.ACKNOWLEDGED,
+        shot_down + sim.host_link_cycles if work.shootdowns else sent,
+    )
     if not fields.acks:
-        events.schedule(sim, job, shot_down + sim.host_link_cycles if work.shootdowns else sent)
+        events.schedule(sim, job, fields.ready)
+
+
+@compiled
+def _acknowledge(sim: State, job: int) -> None:
+    """A walk that a fault may be waiting for has ended."""
+    fields = sim.jobs[job]
+    if fields.parent != NONE:
+        fault = sim.jobs[fields.parent]
+        fault.ready = max(fault.ready, sim.run.now + (sim.host_link_cycles if fields.pool < sim.gpus else 0))
+        if fields.pool == sim.gpus:  # its wait is the host queue's, and so no part of the migration
+            fault.queue_cycles += fields.queue_cycles
+            fault.host_queue_cycles += fields.queue_cycles
+            fault.since += fields.queue_cycles
+        fault.acks -= 1
+        if fault.acks == 0:
+            events.schedule(sim, fields.parent, fault.ready)
+    events.end_job(sim, job)
 
 
 @compiled
@@ -104,13 +133,6 @@ def _walk_at_host(sim: State, job: int) -> None:
 def _walked_at_gpu(sim: State, job: int) -> bool:
     """Whether the walk answers the GPU's own miss."""
     fields = sim.jobs[job]
-    if fields.task == events.INVALIDATION:
-        if fields.parent != NONE:
-            sim.jobs[fields.parent].acks -= 1
-            if sim.jobs[fields.parent].acks == 0:
-                events.schedule(sim, fields.parent, sim.run.now + sim.host_link_cycles)
-        events.end_job(sim, job)
-        return False
     fields.mapping = memory.read_entry(sim, fields.page, fields.pool)
     if fields.task == events.MISS:
         request = sim.slots[fields.slot].request
@@ -196,6 +218,8 @@ def step(sim: State, job: int) -> None:
     fields, is_answered, next_fault = sim.jobs[job], False, NONE
     if fields.stage == events.LEFT_L2:
         _left_l2(sim, job)
+    elif fields.task == events.INVALIDATION:
+        _acknowledge(sim, job)
     elif fields.stage == events.ACKNOWLEDGED:
         _transfer(sim, job)
     elif fields.stage == events.AT_GPU and sim.replays:

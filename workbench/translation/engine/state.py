@@ -28,7 +28,7 @@ MACHINE_SETTINGS = [
     *("host_walkers", "host_link_cycles", "peer_link_cycles", "host_gb_per_s", "peer_gb_per_s"),
     *("requests_in_flight", "miss_registers", "fault_cycles", "shootdown_cycles", "counter_threshold"),
     *("table_bits", "host_queue_entries", "broadcasts", "invalidation_walks", "replays"),
-    *("shared_shootdown", "relearn_faults"),
+    *("rewrite_cycles", "shared_shootdown", "host_updates", "relearn_faults"),
 ]
 _SETTINGS = [
     *MACHINE_SETTINGS,
@@ -85,7 +85,7 @@ _ARRAYS = {
     ),
     "jobs": _record(
         "stage task slot key gpu pool entries levels mapping outcome sibling lost queued previous next "
-        "page peers since began parent acks host_bytes peer_bytes host_queue_cycles host_walk_cycles "
+        "page peers since began ready parent acks host_bytes peer_bytes host_queue_cycles host_walk_cycles "
         "lookup_cycles queue_cycles walk_cycles link_cycles migration_cycles merged_cycles"
     ),
     "pools": _record("walkers busy length first last"),

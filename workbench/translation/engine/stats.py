@@ -51,6 +51,7 @@ class Stats:
         peer_cache_hits, short_peer_cache_hits: with `audit=True`, the timed faults whose prefix was in the
             walk cache of the page's holder, and those that it left one or two levels to read.
         design_hits, prefetches: the `l2_hits` that a `Design` answered, and the walks that it started.
+        restarted_requests: those of tenants that had started again, which are in no other count.
         counters: what a `Design` has counted.
 
     Example:
@@ -108,6 +109,7 @@ class Stats:
     short_peer_cache_hits: int = field(default=0, repr=False)
     design_hits: int = field(default=0, repr=False)
     prefetches: int = field(default=0, repr=False)
+    restarted_requests: int = field(default=0, repr=False)
     counters: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
@@ -134,5 +136,5 @@ def stats_of(sim: State, design: str, machine: Machine, timed: bool, requests: d
     shared = sim.tlbs[sim.first_l2 + sim.gpus : sim.first_walk_cache]
     evictions = shared.evictions.sum()
     totals["slots_at_eviction"] = float(shared.slots_at_eviction.sum() / evictions) if evictions else math.nan
-    totals |= dict.fromkeys(absent)
+    totals |= dict.fromkeys(absent) | {"restarted_requests": int(sim.outcomes[-OUTCOME_COUNT:].sum())}
     return Stats(design=design, machine=machine, tenants=tenants, **totals)

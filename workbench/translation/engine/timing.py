@@ -20,7 +20,7 @@ def prepare(sim: State, machine: Machine) -> None:
     misses = min(all_slots, machine.gpus * machine.miss_registers)
     # A miss has its job, a sibling, losers still on a link, and its invalidations. Others are on a walker,
     # or are IDYLL's flushes, which can outlive the miss that caused them.
-    jobs = misses * (8 + (len(sim.orders) if sim.policy else 0) * (2 if sim.defers else 1))
+    jobs = misses * (9 + (len(sim.orders) if sim.policy else 0) * (2 if sim.defers else 1))
     jobs += machine.gpus * (machine.gpu_walkers + fault_path.WALK_QUEUE_ENTRIES) + machine.host_walkers
     numbers = sim.slot_count + jobs
     if numbers >= 1 << events.NUMBER_BITS:

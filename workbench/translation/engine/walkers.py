@@ -38,6 +38,8 @@ def _start(sim: State, job: int) -> None:
     fields = sim.jobs[job]
     levels = levels_to_read(sim, fields.pool, fields.key, True)
     waited, cycles = sim.run.now - fields.since, (levels + fields.entries - 1) * sim.level_cycles
+    if fields.task == events.INVALIDATION:
+        cycles += fields.entries * sim.rewrite_cycles
     sim.pools[fields.pool].busy += 1
     fields.stage, fields.levels = events.WALKED, levels
     if fields.task == events.REPLAY:  # Trans-FW's paper counts it with the link

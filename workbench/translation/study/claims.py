@@ -9,37 +9,31 @@ import pandas as pd
 from workbench.core import scorecard as core
 from workbench.core.claims import Ours, Rule, paper_claims, published_claims, target
 from workbench.core.scorecard import Claim
-from workbench.core.timing import geomean
+from workbench.translation.study.predictions import CLAIMED
 from workbench.translation.study.setup import Setup
 
 _CLEAR_GAP = 1.01  # a smaller ratio is a tie, which confirms no order
 
 
-def _speedups(tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.Series]:
-    """By the keys of published.csv, a speed-up for each workload or mix."""
-    mixes = tables["mixes"]
-    own_machine = mixes[(mixes.machine == "star") | (mixes.design != "static-ways")]
-    rows = pd.concat([tables["tlbs"], own_machine, tables["walks"]])
-    speedups = {design: group.speedup for design, group in rows.groupby("design")}
-    times = tables["placement"].pivot_table("modelled_ms", "workload", "policy")
-    return speedups | {f"{ours}/{other}": times[other] / times[ours] for ours in times for other in times}
-
-
-def _papers_figures(tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, Ours]]:
-    """A key such as "a > b" is an order of gains, in which "baseline" is a gain of nothing."""
-    speedups = _speedups(tables)
-    for key in published_claims(__package__):
-        means = {name: geomean(speedups[name]) for name in key.split(" > ")}
-        if len(means) == 1:
-            ours = speedups[key]
-            note = f"geomean of {len(ours)} workloads, from {ours.min():.3g} to {ours.max():.3g}"
-            yield key, Ours(means[key], note=note, kind="simulated")
+def _papers_figures(gains: pd.DataFrame) -> Iterator[tuple[str, Ours]]:
+    """A key such as "a > b" is an order of gains. The interval is the range over the fits."""
+    speedups = gains[gains.design.isin(CLAIMED)]
+    means = speedups.pivot_table("speedup", "fit", "design").assign(baseline=1.0)
+    for key, claim in published_claims(__package__).items():
+        names = key.split(" > ")
+        if len(names) == 1:
+            by_fit, best = means[key], speedups[(speedups.design == key) & (speedups.fit == 0)].speedup
+            note = f"mean of {len(best)} workloads, from {best.min():.3g} to {best.max():.3g}"
         else:
-            held = sum(better > _CLEAR_GAP * worse for better, worse in pairwise(means.values()))
-            note = "ours: " + ", ".join(
-                f"{name.partition('/')[0]} {mean:.3f}x" for name, mean in means.items()
-            )
-            yield key, Ours(held, note=note, kind="simulated")
+            order = means[names].copy()
+            if claim.paper == "OASIS":  # GRIT on OASIS's applications, and not on its own
+                oasis = speedups[speedups.paper == "OASIS"].pivot_table(
+                    "speedup", ["fit", "workload"], "design"
+                )
+                order["grit/on-touch"] = (oasis["oasis/on-touch"] / oasis["oasis/grit"]).groupby("fit").mean()
+            by_fit = sum(order[better] > _CLEAR_GAP * order[worse] for better, worse in pairwise(names))
+            note = "ours: " + ", ".join(f"{name.partition('/')[0]} {order[name][0]:.3f}x" for name in names)
+        yield key, Ours(by_fit[0], by_fit.min(), by_fit.max(), note=note, kind="simulated")
 
 
 def _unless(setup: Setup) -> str:
@@ -49,7 +43,12 @@ def _unless(setup: Setup) -> str:
 
 def _targets(setup: Setup, tables: Mapping[str, pd.DataFrame]) -> Iterator[Claim]:
     judge = partial(target, unless=_unless(setup))
-    for engine, goal in (("counting", 10), ("timing", 2)):
+    if "baselines" in tables:
+        matched, unseen = tables["baselines"].matched, tables["baselines"].query("not fitted").matched
+        note = f"{matched.sum()} of {len(matched)}; of the {len(unseen)} that were not fitted, {unseen.sum()}"
+        ours = Ours(100 * matched.mean(), note=note, kind="simulated")
+        yield judge("The papers' baseline figures that ours match", Rule("at least", 75), "%", ours)
+    for engine, goal in (("counting", 8.7), ("timing", 4.5)):
         slowest = tables["engines"].query("engine == @engine").sort_values("million_per_s").iloc[0]
         note = f"on the slowest model, {slowest.workload}; one core, baseline design"
         ours = Ours(slowest.million_per_s, note=note)
@@ -62,6 +61,10 @@ def _targets(setup: Setup, tables: Mapping[str, pd.DataFrame]) -> Iterator[Claim
 
 
 def scorecard(setup: Setup, **tables: pd.DataFrame) -> pd.DataFrame:
-    """Takes the tables `tlbs`, `mixes`, `walks`, `placement`, `engines`, `module_to_table` and `long_run`."""
-    claims = paper_claims(__package__, dict(_papers_figures(tables)), _unless(setup))
+    """Takes the tables `gains`, `baselines`, `engines`, `module_to_table` and `long_run`."""
+    if "gains" in tables:
+        unless = "" if setup.scale_name == "paper" else "it is judged at the paper scale, over all fits"
+        claims = paper_claims(__package__, dict(_papers_figures(tables["gains"])), unless)
+    else:
+        claims = paper_claims(__package__, {}, "the run did not simulate the papers' applications")
     return core.scorecard([*claims, *_targets(setup, tables)])

@@ -8,11 +8,13 @@ from workbench.core.timing import geomean
 
 
 def headline(tables: Mapping[str, pd.DataFrame]) -> str:
-    times = tables["placement"].pivot_table("modelled_ms", "workload", "policy")
-    over = pd.Series({policy: geomean(times[policy] / times.oasis) for policy in times})
-    fixed = over.drop(["oasis", "grit"]).idxmin()
+    ours, matched = tables["headline"].set_index("design").ours, tables["baselines"].matched
+    networks = tables["networks"].query("machine == 'IDYLL'").groupby("design").speedup.agg(geomean)
+    together, plain = networks["Trans-FW + IDYLL + OASIS"], max(1, networks["duplication alone"])
     return (
-        f"Simulated on our traces, OASIS is {over[fixed]:.2f}x as fast as the strongest fixed page "
-        f"placement, {fixed}, and {over['grit']:.2f}x as fast as GRIT. "
-        f"It is {over['on-touch']:.1f}x as fast as moving each page to the GPU that touches it."
+        f"Simulated on the papers' own kernels, with {matched.sum()} of their {len(matched)} baseline "
+        f"figures matched: least-TLB {ours['least-tlb']:.2f}x, Trans-FW {ours['trans-fw']:.2f}x, IDYLL "
+        f"{ours['idyll']:.2f}x and STAR {ours['star']:.2f}x. On neural networks, Trans-FW, IDYLL and OASIS "
+        f"together are {together / plain:.2f}x as fast as the better fixed placement, "
+        f"{'duplication' if plain > 1 else 'access counters'}."
     )

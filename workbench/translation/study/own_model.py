@@ -24,18 +24,22 @@ def load_own(model: str, trace_file: str, **options: Any) -> Trace | None:
     return Trace.from_file(trace_file) if trace_file else None
 
 
-def race(trace: Trace) -> pd.DataFrame:
-    """Each design against the baseline of its own paper's machine, with as many GPUs as the trace has.
+def sizes_of(trace: Trace) -> dict[str, int]:
+    """What a stored trace fixes of a machine: its page size and its number of compute units."""
+    stored = [source for source in trace.sources if isinstance(source, Stored)]
+    if not stored:
+        return {}
+    return {
+        "cus": max(each.cus for each in stored),
+        "page_bytes": max(each.page_bytes or 4096 for each in stored),
+    }
 
-    For a stored trace, every machine takes its page size and number of compute units too.
-    """
+
+def race(trace: Trace) -> pd.DataFrame:
+    """Each design against the baseline of its paper's preset. `on_networks` uses the fitted machines."""
     if not isinstance(trace, Trace):
         raise WorkbenchError(f"trace must be a translation.Trace, not a {type(trace).__name__}.")
-    changes = {}
-    if stored := [source for source in trace.sources if isinstance(source, Stored)]:
-        changes = {"cus": max(source.cus for source in stored)}
-        changes["page_bytes"] = max(source.page_bytes or 4096 for source in stored)
-    table = gains({"own": (trace, changes)}, ["case"]).drop(columns="case")
+    table = gains({"own": (trace, sizes_of(trace))}, ["case"]).drop(columns="case")
     clear = [table.speedup > 1 + _CLEAR_CHANGE, table.speedup < 1 - _CLEAR_CHANGE]
     table.insert(table.shape[1] - 1, "verdict", np.select(clear, ["faster", "slower"], "no gain"))
     return table

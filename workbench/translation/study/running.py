@@ -16,12 +16,14 @@ Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
 
-def run_all(jobs: Mapping[Key, Callable[[], Result]], description: str) -> dict[Key, Result]:
+def run_all(jobs: Mapping[Key, Callable[[], Result]], description: str | None) -> dict[Key, Result]:
     """The engines release the interpreter's lock, so threads use every core."""
     pool = ThreadPoolExecutor(min(8, torch.get_num_threads()))
     try:
         futures = {key: pool.submit(job) for key, job in jobs.items()}
-        return {key: futures[key].result() for key in progress(futures, description)}
+        return {
+            key: futures[key].result() for key in (progress(futures, description) if description else futures)
+        }
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

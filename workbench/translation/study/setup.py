@@ -1,15 +1,23 @@
 """What each scale simulates."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib import util
+from typing import Any
 
 import torch
 
 from workbench.core.checks import one_of, whole_number
+from workbench.core.claims import published_claims
 from workbench.core.extras import how_to_install
 from workbench.core.progress import progress
+from workbench.core.rivals import Rivals, load_rivals
 from workbench.models import stand_ins
 from workbench.translation import Trace, kernel_trace, trace
+from workbench.translation.engine.designs import DESIGNS
+from workbench.translation.study.experiments import Experiment
+from workbench.translation.study.fitting import frozen
+from workbench.translation.study.papers import PAPERS
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,9 @@ class Scale:
     gpu_counts: tuple[int, ...]
     timing_rounds: int
     long_run_requests: int
+    fits: int  # for each paper
+    size: float  # of the papers' applications, over the fitted one
+    varies_mixes: bool  # in the sensitivity studies
 
 
 _CLASSIC = ("MT", "ST", "MM", "PR", "FIR", "ATAX")
@@ -61,6 +72,9 @@ SCALES = {
         gpu_counts=(2, 4),
         timing_rounds=1,
         long_run_requests=10**6,
+        fits=1,
+        size=1 / 64,
+        varies_mixes=False,
     ),
     "quick": Scale(
         passes=(Pass("ResNet-50"),),
@@ -76,7 +90,10 @@ SCALES = {
         footprints_mb=(4, 20, 32),
         gpu_counts=(2, 4, 8),
         timing_rounds=1,
-        long_run_requests=10**8,
+        long_run_requests=10**7,
+        fits=1,
+        size=1,
+        varies_mixes=False,
     ),
     "paper": Scale(
         passes=(Pass("ResNet-50"), Pass("BERT"), Pass("GPT-2")),
@@ -93,6 +110,9 @@ SCALES = {
         gpu_counts=(2, 4, 8, 16),
         timing_rounds=3,
         long_run_requests=10**9,
+        fits=3,
+        size=1,
+        varies_mixes=True,
     ),
 }
 _STAND_IN_FOR = {"ResNet-50": "CNN", "BERT": "Transformer", "GPT-2": "Transformer"}
@@ -106,6 +126,15 @@ class Setup:
     models: dict[str, Trace] = field(default_factory=dict)
     further_models: dict[str, Trace] = field(default_factory=dict)
     kernels: dict[str, Trace] = field(default_factory=dict)
+    rivals: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def experiments(self) -> dict[str, list[Experiment]]:
+        """For each paper, its best fit first."""
+        return {
+            paper: [Experiment(paper, each, self.scale.size, self.seed) for each in fits[: self.scale.fits]]
+            for paper, fits in frozen().items()
+        }
 
     @property
     def scale(self) -> Scale:
@@ -131,11 +160,27 @@ class Setup:
         return kernel_trace(name, footprint_mb / (4 if name == "PR" else 1), gpus, seed=self.seed)
 
 
-def prepare(scale: str = "quick", seed: int = 0) -> Setup:
+def papers_of(design: Any) -> list[str]:
+    """Those whose experiments a rival enters."""
+    asked = getattr(getattr(design, "func", design), "papers", ())
+    return [
+        one_of("paper", name, PAPERS) for name in ([asked] if isinstance(asked, str) else asked) or PAPERS
+    ]
+
+
+def load_designs(rivals: Rivals) -> dict[str, Any]:
+    designs = load_rivals(rivals, {*DESIGNS, *PAPERS, *published_claims(__package__)})
+    for design in designs.values():
+        papers_of(design)  # so that a wrong name shows before any experiment
+    return designs
+
+
+def prepare(scale: str = "quick", seed: int = 0, rivals: Rivals = ()) -> Setup:
     """Trace the scale's workloads. Without transformers, models of torch's own layers stand in."""
     one_of("scale", scale, SCALES)
     seed = whole_number("seed", seed, 0, 2**63 - 1)
     setup = Setup(scale, seed, scale != "smoke" and util.find_spec("transformers") is not None)
+    setup.rivals = load_designs(rivals)
     if scale != "smoke" and not setup.has_transformers:
         print(
             "A small CNN and transformer stand in for ResNet-50, BERT and GPT-2.",

@@ -2,8 +2,8 @@
 
 The source is github.com/sarchlab/mgpusim at d01e70d, under amd/benchmarks. An instruction count is read from
 the kernel's gfx942 binary there: the instructions outside its loops, plus each loop's times its turns. A
-wavefront has 64 threads, and every element 4 bytes. Small constant tables are left out, as the host programs
-give each GPU its own. Shapes that a footprint does not fix, such as a graph's degree, are ours.
+wavefront has 64 threads, and every element 4 bytes. Small constant tables are left out unless they are
+shared, as each GPU has its own. Shapes that a footprint does not fix, such as a graph's degree, are ours.
 """
 
 import math
@@ -30,6 +30,7 @@ class _Memory:
     elements: int  # in all arrays
     parts: int  # that the host program cuts the grid into
     most_spans: float
+    shares_tables: bool
     arrays: list[Array] = field(default_factory=list)
     end: int = 0
 
@@ -40,6 +41,21 @@ class _Memory:
         self.arrays.append(Array(len(self.arrays), self.end, 4 * elements))
         self.end += round_up(4 * elements, 4096)
         return self.arrays[-1]
+
+    def with_table(self, launch: Launch, table: Array) -> Launch:
+        """Every read is followed by one of a small table, if that is one page for all GPUs."""
+        if not self.shares_tables:
+            return launch
+        reads, writes = launch.spans[:-1], launch.spans[-1:]
+        of_table = spans(
+            len(launch.arrays), 0 * reads["offset"], 4, times=reads["times"] * reads["size"] // 64
+        )
+        return replace(
+            launch,
+            arrays=[*launch.arrays, table],
+            bases=lambda block: [*launch.bases(block), 0],
+            spans=in_turn(np.stack([reads, of_table], axis=1).ravel(), writes),
+        )
 
     def sampled(self, launches: list[Launch]) -> list[Launch]:
         """The same share of each launch's blocks, if all of them would be too many."""
@@ -170,7 +186,8 @@ def _convolution(memory: _Memory) -> list[Launch]:
         return [4 * (64 * block // side * pitch + 64 * block % side), 256 * block]
 
     arrays = [memory.array(pitch**2), memory.array(side**2)]
-    return [Launch(side**2 // 64, 40, 60 + _MASK * (12 + _MASK * 16), arrays, bases, touched)]
+    launch = Launch(side**2 // 64, 40, 60 + _MASK * (12 + _MASK * 16), arrays, bases, touched)
+    return [memory.with_table(launch, memory.array(_MASK**2))]
 
 
 def _fir(memory: _Memory, taps: int = 16) -> list[Launch]:
@@ -211,7 +228,7 @@ def _kmeans(memory: _Memory, features: int = 32, clusters: int = 5) -> list[Laun
     touched = in_turn(spans(0, np.tile(_rows(features, points), clusters), 256), spans(1, 0, 256, write=True))
     instructions = 33 + clusters * (19 + features * 13)
     assign = Launch(points // 64, 40, instructions, [by_feature, labels], lambda b: [256 * b] * 2, touched)
-    return [swap, assign, assign]
+    return [swap, *[memory.with_table(assign, memory.array(clusters * features))] * 2]
 
 
 def _pagerank(memory: _Memory, degree: int = 16) -> list[Launch]:
@@ -234,7 +251,7 @@ def _pagerank(memory: _Memory, degree: int = 16) -> list[Launch]:
 
 
 def _bfs(memory: _Memory, degree: int = 3) -> list[Launch]:
-    """A launch for each level, a wavefront for 64 nodes. Frontiers have the sizes that a random graph's do."""
+    """A launch for each level, a wavefront for 64 nodes. Frontiers are as large as a random graph's."""
     nodes = max(1, memory.elements // (degree + 2) // 64) * 64
     levels, starts, edges = (memory.array(nodes * width) for width in (1, 1, degree))
 
@@ -358,6 +375,7 @@ def application(
     *,
     dealing: str = "greedy",
     occupancy: float = 1,
+    shared_tables: bool = False,
     sample: int | None = None,
     seed: int = 0,
 ) -> Trace:
@@ -371,6 +389,8 @@ def application(
         dealing: "greedy" fills a GPU with blocks before the next gets any, as the papers say; "divided"
             gives each GPU one part of the grid, as MGPUSim's host programs do.
         occupancy: the blocks that a compute unit holds at once, over what an R9 Nano's does.
+        shared_tables: whether SC's mask and KM's centres are one page for all GPUs, as the sharing in
+            Trans-FW's and IDYLL's papers suggests. MGPUSim's host programs give each GPU a copy.
         sample: cuts ATAX, BFS, BICG, BS, C2D, GEMM, I2C, MM and PR to about this many requests, evenly spread
             over the work. The others make few requests for their size, and always run whole.
         seed: of the graphs of BFS and PR.
@@ -391,6 +411,7 @@ def application(
     memory = _Memory(
         elements=int(number("footprint_mb", footprint_mb, 1 / 16, 2**14) * 2**18),
         parts=gpus if dealing == "divided" else 1,
+        shares_tables=bool(shared_tables),
         most_spans=math.inf if sample is None else whole_number("sample", sample, 1, floats=True),
     )
     launches = APPLICATIONS[known](memory)
