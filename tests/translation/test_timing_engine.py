@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workbench import WorkbenchError
-from workbench.translation import Machine, Tlb, Trace, kernel_trace, simulate, study
+from workbench.translation import Design, Machine, Tlb, Trace, kernel_trace, simulate, study
 from workbench.translation.engine import counting, directory, memory, timing
 
 PARTS = ("lookup", "queue", "walk", "link", "migration", "merged")
@@ -122,13 +122,73 @@ def test_trans_fw_lets_the_owner_walk_for_a_busy_host():
     assert ours.cycles < baseline.cycles and ours.cycles < patient.cycles
 
 
+def test_a_replay_and_the_hosts_update_each_cost_a_walk():
+    def parts(**changes):
+        return cycles(simulate(paced((5, 0)), timed=True, machine=Machine.preset("trans-fw", **changes)))
+
+    plain = parts()
+    assert parts(replays=True) == plain | {"link": plain["link"] + 100}
+    assert parts(host_updates=True, rewrite_cycles=70) == plain | {"migration": plain["migration"] + 170}
+
+
+def test_a_moved_page_leaves_the_shared_tlb_if_the_machine_says_so():
+    machines = (Machine.preset("trans-fw", shared_shootdown=each) for each in (False, True))
+    assert [simulate(paced((5, 0), (5, 1)), machine=each).shared_hits for each in machines] == [1, 0]
+
+
+def test_invalidations_go_to_all_or_to_those_that_map_the_page():
+    for broadcasts, counts in ((True, (4, 3)), (False, (1, 0))):
+        stats = simulate(paced((5, 0), (5, 1)), machine=Machine.preset("trans-fw", broadcasts=broadcasts))
+        assert (stats.invalidations, stats.needless_invalidations) == counts
+
+
+def test_a_full_host_queue_holds_faults_on_the_link():
+    trace, machine = (
+        Trace.from_arrays(np.arange(8), cu=np.arange(8)),
+        Machine.preset("trans-fw", host_walkers=1),
+    )
+    machine = machine.replace(walk_cache_entries=0)
+    free, bounded = (
+        simulate(trace, timed=True, machine=machine.replace(host_queue_entries=n)) for n in (0, 1)
+    )
+    assert (free.host_queue_cycles, bounded.host_queue_cycles) == (28 * 500, 7 * 500)
+    assert bounded.link_cycles - free.link_cycles == 21 * 500 and bounded.cycles == free.cycles
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_page_may_start_on_a_gpu(timed):
+    trace = paced((0, 1), (512, 1))  # the second run of 2 MB is GPU 1's
+    machines = (Machine.preset("trans-fw", start=each) for each in ("host", "toucher", "spread"))
+    runs = [simulate(trace, timed=timed, machine=each) for each in machines]
+    assert [(run.faults, run.migrations, run.cold_walks) for run in runs] == [(2, 0, 2), (0, 0, 2), (1, 1, 2)]
+
+
+def test_the_limit_studies_remove_their_cost_alone():
+    trace, machine = paced((5, 0), (5, 1)), Machine.preset("trans-fw")
+    real, free, instant = (
+        simulate(trace, design, True, machine=machine)
+        for design in ("baseline", "free-invalidation", "free-migration")
+    )
+    assert (real.move_wait_cycles, free.move_wait_cycles) == (150 + 100 + 500 + 150, 0)
+    assert real.migration_cycles - free.migration_cycles == real.move_wait_cycles
+    assert instant.migration_cycles == 2 and instant.walk_cycles == real.walk_cycles
+    laps = paced(*[(page, 0) for page in (0, 2, 4, 1, 3, 5)])
+    small = Machine(walk_cache_entries=1, table_bits=1, levels=2)
+    walks = [
+        simulate(laps, each, True, machine=small).walk_cycles for each in ("baseline", "endless-walk-cache")
+    ]
+    assert walks == [6 * 200, 3 * 200 + 3 * 100]
+
+
 @st.composite
 def busy_runs(draw):
     """Tiny machines and few pages, so that events meet in every order."""
     gpus, places = draw(st.sampled_from([1, 2, 3, 13, 64])), draw(st.booleans())
     designs = ["baseline", "infinite", "static-ways"]
     designs += (
-        ["trans-fw", "idyll", "idyll", "idyll-buffer"] if places else ["least-tlb-spill", "least-tlb", "star"]
+        ["trans-fw", "idyll", "trans-fw+idyll", "idyll-buffer", "free-migration"]
+        if places
+        else ["least-tlb-spill", "least-tlb", "star"]
     )
     design = draw(st.sampled_from(designs))
     sub_entries = (
@@ -154,6 +214,13 @@ def busy_runs(draw):
         else None,
         memory_share=draw(st.sampled_from([None, 0.01, 0.3])) if places else None,
         counter_threshold=10,
+        **{
+            name: draw(st.booleans())
+            for name in ("broadcasts", "invalidation_walks", "replays", "shared_shootdown", "host_updates")
+        },
+        start=draw(st.sampled_from(["host", "toucher", "spread"])),
+        host_queue_entries=draw(st.sampled_from([0, 1, 3])),
+        rewrite_cycles=draw(st.sampled_from([0, 300])),
     )
     random = np.random.default_rng(draw(st.integers(0, 1000)))
     page = random.integers(draw(st.sampled_from([3, 40, 400])), size=3000) * draw(st.sampled_from([1, 512]))
@@ -170,6 +237,34 @@ def test_every_request_and_cycle_is_accounted_for_and_no_mapping_is_stale(run):
     assert stats.wrong_mappings == 0
     assert stats.tenants[list(OUTCOMES)].sum(axis=1).tolist() == np.bincount(columns["tenant"]).tolist()
     assert stats.cold_walks == len(set(zip(columns["tenant"], columns["page"], strict=True)))
+    assert sum(cycles(stats).values()) == stats.translation_cycles
+
+
+class Restless(Design):
+    """Keeps every victim, and walks ahead."""
+
+    def start(self, machine):
+        self.kept = {}
+
+    def evict(self, event):
+        self.kept[event.key] = event.mapping
+
+    def invalidate(self, event):
+        self.kept.pop(event.key, None)
+
+    def lookup(self, event):
+        self.walk(event.page + 1)
+        return self.kept.get(event.key)
+
+
+@settings(max_examples=25)
+@given(busy_runs())
+def test_hooks_leave_every_request_and_cycle_accounted_for(run):
+    columns, name, machine = run
+    design = type("Restless", (Restless,), {"builds_on": name})
+    stats = simulate(Trace.from_arrays(**columns), design, True, machine=machine, audit=True)
+    assert stats.wrong_mappings == 0
+    assert sum(getattr(stats, name) for name in OUTCOMES) == stats.requests
     assert sum(cycles(stats).values()) == stats.translation_cycles
 
 

@@ -13,8 +13,16 @@ from workbench.core import provenance
 from workbench.translation import study
 from workbench.translation.study import claims, setup
 
+EXAMPLE = f"{Path(__file__).parents[2]}/examples/translation_rival.py:NextPage"
 OWN_MODEL = """
 import torch
+from workbench import translation
+
+class Broken(translation.Design):
+    papers = ("STAR",)
+
+    def miss(self, event):
+        return [][event.page]
 
 def build():
     return torch.nn.Bilinear(64, 64, 8), {"input1": torch.randn(9, 64), "input2": torch.randn(9, 64)}
@@ -26,7 +34,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("translation")
     (folder / "net.py").write_text(OWN_MODEL)
     options = ["--scale", "smoke", "--out", "out", "-p", "model", "net.py:build"]
-    options += ["-p", "gpus", "2", "-p", "training", "true"]
+    options += ["-p", "gpus", "2", "-p", "training", "true", "-p", "rivals", f"{EXAMPLE},net.py:Broken"]
     command = [sys.executable, "-m", "workbench", "run", "translation", *options]
     child = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert child.returncode == 0, child.stdout + child.stderr
@@ -45,11 +53,20 @@ def test_the_caption_tells_the_users_model_from_the_stand_in(run):
     )
     cells = nbformat.read(Path(__file__).parents[2] / "notebooks/translation.ipynb", 4).cells
     (source,) = (cell.source for cell in cells if '"own_model"' in cell.source)
-    names = {"run": Mock(), "study": Mock(), "setup": Mock(models={"CNN": Mock()}), "own": None}
+    names = {
+        "run": Mock(),
+        "study": Mock(),
+        "setup": Mock(),
+        "own": None,
+        "torch": Mock(),
+        "translation": Mock(),
+    }
     names["model"] = "set_too_late.py:build"
     for _ in range(2):  # a cell that is run again must not take the stand-in for the user's
         exec(source, names)
-        assert names["run"].table.call_args.args[2] == "every design, simulated on the stand-in CNN"
+        assert (
+            names["run"].table.call_args.args[2] == "every design, simulated on a stand-in transformer layer"
+        )
 
 
 def test_only_the_simulators_own_speed_is_called_measured(run):
@@ -60,7 +77,7 @@ def test_only_the_simulators_own_speed_is_called_measured(run):
         "module_to_table",
         "long_run",
     }
-    assert {"tlbs", "mixes", "walks", "placement", "sweeps"} <= set(kinds)
+    assert {"headline", "baselines", "gains", "sensitivity", "networks"} <= set(kinds)
 
 
 def test_the_tlb_table_accounts_for_every_request(run):
@@ -70,19 +87,44 @@ def test_the_tlb_table_accounts_for_every_request(run):
     assert (table.groupby("workload").cold_walks.nunique() == 1).all()
     assert (table.query("design == 'infinite'").other_walks == 0).all()
     assert (table.query("design == 'baseline'").speedup == 1).all()
-    assert (run.tables["workloads"].unpatterned_share == 0).all()
 
 
-def test_the_other_tables_hold_their_invariants(run):
-    walks, placement, mixes = (run.tables[name] for name in ("walks", "placement", "mixes"))
+def test_the_papers_tables_are_whole(run):
+    headline, baselines = run.tables["headline"], run.tables["baselines"]
+    assert next(iter(run.tables)) == "headline" and headline.dropna(subset="published").ours.count() == 16
+    assert baselines.paper.nunique() == 6 and 0 < baselines.matched.sum() < len(baselines)
+    stars = run.tables["gains"].query("design == 'star'")
+    assert len(stars) == 11 and headline.set_index("design").ours["star"] == pytest.approx(
+        stars.speedup.mean()
+    )
+    assert (run.tables["sensitivity"].ours > 0).all()
+    assert run.tables["worked_examples"].ours.equals(run.tables["worked_examples"].published)
+
+
+def test_rivals_have_rows_and_a_broken_one_is_marked(run):
+    for name, paper in (("headline", "paper"), ("networks", "machine"), ("own_model", "machine")):
+        rows = run.tables[name].set_index("design")
+        assert set(rows.loc["NextPage", paper]) == {"least-TLB", "IDYLL"}
+        assert (rows.loc["NextPage"].status == "ok").all()
+        assert rows.loc[["Broken"]].status.str.startswith("failed: IndexError").all()
+    assert "prefetched" in run.tables["headline"].query("design == 'NextPage'").counters.iloc[0]
+    with pytest.raises(WorkbenchError, match="paper 'Star'"):
+        study.prepare("smoke", rivals=[type("Mine", (), {"papers": ("Star",)})])
+
+
+def test_the_tables_of_the_presets_hold_their_invariants():
+    prepared, tables = study.prepare("smoke"), study.tables
+    walks, placement = tables.walks(prepared.workloads), tables.placement(prepared.workloads)
+    mixes = tables.mixes(tables.tenants(prepared))
+    assert (tables.workloads(prepared).unpatterned_share == 0).all()
+    assert set(study.sweeps.designs(prepared).sweep) == {"footprint (MB)", "page (KB)", "GPUs"}
     assert (walks.wrong_mappings == 0).all()
     invalidations = walks.query("machine == 'idyll'").groupby("design").invalidations.sum()
     assert 0 < invalidations["idyll"] < invalidations["baseline"]
     assert (placement.over_optimum >= 1).all() and placement.policy.nunique() == 5
     assert (mixes.query("design == 'baseline'").speedup == 1).all() and (mixes.worst_slowdown > 1).any()
-    shares = run.tables["time_spent"][list(study.tables.TIME_PARTS)]
+    shares = tables.time_spent(tables.tlbs(prepared.kernels), walks)[list(study.tables.TIME_PARTS)]
     assert shares.sum(axis=1).tolist() == pytest.approx([1] * len(shares), abs=1e-4)
-    assert run.tables["worked_examples"].ours.equals(run.tables["worked_examples"].published)
 
 
 def test_the_sweeps_show_where_a_design_helps_and_where_it_does_nothing(run):
@@ -91,24 +133,18 @@ def test_the_sweeps_show_where_a_design_helps_and_where_it_does_nothing(run):
     assert pages.index[pages["least-tlb"] < pages.baseline].tolist() == [5120, 6144]
     assert [sparse.index[sparse[design] == 0].max() for design in ("baseline", "star")] == [1024, 2048]
     assert dense.star.equals(dense.baseline)
-    assert set(run.tables["sweeps"].sweep) == {"footprint (MB)", "page (KB)", "GPUs"}
 
 
 def test_the_users_model_is_raced_and_its_gap_is_named(run):
-    assert run.tables["own_model"].design.tolist() == [
-        "least-TLB",
-        "STAR",
-        "Trans-FW",
-        "IDYLL",
-        "GRIT",
-        "OASIS",
-    ]
-    assert "no gain" in set(run.tables["own_model"].verdict)
+    designs = run.tables["own_model"].query("status == 'ok'")
+    assert {"least-TLB", "STAR", "GRIT", "Trans-FW + IDYLL + OASIS"} <= set(
+        designs.design[designs.speedup > 0]
+    )
     patterns = run.tables["own_model_operators"].set_index("operator").pattern
     assert patterns["_trilinear"] == "none" and "weight update" in patterns
 
 
-def test_published_gains_are_context_and_smoke_meets_no_target(run):
+def test_smoke_has_every_figure_and_judges_none(run):
     card = run.tables["scorecard"]
     assert set(card.verdict) == {"not comparable"}
     assert card.ours.notna().all()
@@ -117,7 +153,7 @@ def test_published_gains_are_context_and_smoke_meets_no_target(run):
 def test_a_target_can_be_met_and_missed():
     tables = {
         "engines": pd.DataFrame(
-            {"workload": "GPT-2", "engine": ["counting", "counting", "timing"], "million_per_s": [30, 9, 3]}
+            {"workload": "GPT-2", "engine": ["counting", "counting", "timing"], "million_per_s": [30, 8, 5]}
         ),
         "module_to_table": pd.DataFrame([{"workload": "GPT-2", "total_s": 61}]),
         "long_run": pd.DataFrame([{"requests": 10**9, "peak_gb": 1.5}]),
@@ -137,7 +173,8 @@ def test_a_users_trace_file_is_raced(tmp_path):
     (tmp_path / "mine.csv").write_text(
         "page,gpu,cu\n" + "".join(f"{n % 50},{n % 6},{n % 100}\n" for n in range(600))
     )
-    assert (study.race(study.load_own("", str(tmp_path / "mine.csv"))).modelled_ms > 0).all()
+    mine = study.load_own("", str(tmp_path / "mine.csv"))
+    assert (study.race(mine).modelled_ms > 0).all() and (study.on_networks({"mine": mine}).speedup > 0).all()
     with pytest.raises(WorkbenchError, match="not both"):
         study.load_own("net.py:build", "mine.csv")
     with pytest.raises(WorkbenchError, match="existing file and a function"):
