@@ -150,3 +150,9 @@ def test_the_seed_picks_the_graph():
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises(WorkbenchError, match=cause):
         application(**{"name": "Im2col"} | arguments)
+
+
+@pytest.mark.parametrize("gpus", [8, 16, 64])
+def test_more_gpus_transpose_the_same_matrix(gpus):
+    four, more = (application("MT", 16, each, dealing="divided") for each in (4, gpus))
+    assert more.instructions == four.instructions

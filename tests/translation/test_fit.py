@@ -98,3 +98,10 @@ def test_verdicts_follow_the_fits():
         "infinite": "exceeded",
         "star > baseline > static-ways": "inconclusive",
     }
+
+
+def test_having_no_effect_matches_no_published_ratio_of_speeds():
+    assert not baselines.is_matched(1.0, 1.1, "mean counter") and baselines.is_matched(
+        1.12, 1.1, "mean counter"
+    )
+    assert not baselines.is_matched(0.9, 0.99, "speed W11")

@@ -8,7 +8,7 @@ import pytest
 
 from workbench import WorkbenchError
 from workbench.core.user_code import load_object
-from workbench.translation import Design, Machine, Tlb, Trace, application, simulate
+from workbench.translation import Design, Machine, Tlb, Trace, application, simulate, study
 
 EXAMPLE = f"{Path(__file__).parents[2]}/examples/translation_rival.py:NextPage"
 TINY = Machine(gpus=1, cus=1, l1=Tlb(1, 1, 1), l2=Tlb(4, 4, 10), shared=None)
@@ -125,7 +125,7 @@ def test_hooks_that_only_watch_change_nothing():
 @pytest.mark.parametrize(
     ("hooks", "error", "cause"),
     [
-        ({"miss": lambda self, event: np.zeros(4)[event.page]}, IndexError, "out of bounds"),
+        ({"miss": lambda self, event: self.count("n", np.zeros(4)[event.page])}, IndexError, "out of bounds"),
         ({"miss": lambda self, event: self.walk(-1)}, WorkbenchError, "page of Mine's walk"),
         ({"miss": lambda self, event: self.walk(2**52)}, WorkbenchError, "page of Mine's walk"),
         ({"miss": lambda self, event: [self.walk(page) for page in range(65)]}, WorkbenchError, "over 64"),
@@ -163,3 +163,33 @@ def test_an_interrupt_in_a_hook_is_not_lost():
 def test_what_is_no_design_is_refused(design):
     with pytest.raises(WorkbenchError, match="The design"):
         simulate(Trace.from_arrays([1]), design)
+
+
+def test_a_restarted_tenant_adds_to_no_counter():
+    mix = Trace.mix([Trace.from_arrays(range(100)), Trace.from_arrays(range(2000))])
+    stats = simulate(mix, design_with(miss=lambda self, event: self.count("misses")), True)
+    assert stats.restarted_requests > 0 and stats.counters == {"misses": stats.l2_misses}
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"miss": Ahead.miss, "invalidated": Ahead.miss}, "Did you mean 'invalidate'"),
+        ({"miss": Ahead.miss, "build_on": "idyll"}, "Did you mean 'builds_on'"),
+        ({"miss": lambda self, event: event.page + 1}, "call self.walk"),
+        ({"fill": lambda self, event: "no"}, "True, False or None"),
+        ({"fault": lambda self, event: None}, "places no pages"),
+        ({"miss": Ahead.miss, "__init__": lambda self: self.count("made")}, "only in a simulation"),
+    ],
+)
+def test_a_mistake_that_would_change_nothing_is_refused(parts, message):
+    with pytest.raises(WorkbenchError, match=message):
+        simulate(Trace.from_arrays([0]), design_with(**parts))
+
+
+def test_a_rival_cannot_take_a_rows_name_or_share_its_state():
+    traces = {"mine": Trace.from_arrays([0])}
+    with pytest.raises(WorkbenchError, match="rename your rival"):
+        study.on_networks(traces, {"duplication alone": Ahead})
+    with pytest.raises(WorkbenchError, match="not an instance"):
+        study.on_networks(traces, [Ahead()])

@@ -112,7 +112,7 @@ def test_rivals_have_rows_and_a_broken_one_is_marked(run):
         study.prepare("smoke", rivals=[type("Mine", (), {"papers": ("Star",)})])
 
 
-def test_the_tables_of_the_presets_hold_their_invariants():
+def test_the_tables_of_the_presets_hold_their_invariants(run):
     prepared, tables = study.prepare("smoke"), study.tables
     walks, placement = tables.walks(prepared.workloads), tables.placement(prepared.workloads)
     mixes = tables.mixes(tables.tenants(prepared))
@@ -123,7 +123,11 @@ def test_the_tables_of_the_presets_hold_their_invariants():
     assert 0 < invalidations["idyll"] < invalidations["baseline"]
     assert (placement.over_optimum >= 1).all() and placement.policy.nunique() == 5
     assert (mixes.query("design == 'baseline'").speedup == 1).all() and (mixes.worst_slowdown > 1).any()
-    shares = tables.time_spent(tables.tlbs(prepared.kernels), walks)[list(study.tables.TIME_PARTS)]
+    found = {"tlbs": tables.tlbs(prepared.kernels), "mixes": mixes, "walks": walks, "placement": placement}
+    found |= {name: run.tables[name] for name in ("engines", "module_to_table", "long_run")}
+    card = study.scorecard(prepared, **found)
+    assert card.ours[:20].notna().all() and set(card.verdict) == {"not comparable"}
+    shares = tables.time_spent(found["tlbs"], walks)[list(study.tables.TIME_PARTS)]
     assert shares.sum(axis=1).tolist() == pytest.approx([1] * len(shares), abs=1e-4)
 
 

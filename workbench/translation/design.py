@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from workbench.core.errors import WorkbenchError
 from workbench.translation.machine import Machine
 
 
@@ -54,7 +54,11 @@ class Connection:
     """What a design reaches the running simulation by."""
 
     walk: Callable[[int], None]
-    counters: Counter[str] = field(default_factory=Counter)
+    count: Callable[[str, int], None]
+
+
+def _too_early(*_arguments: object) -> None:
+    raise WorkbenchError("A design can walk and count only in a simulation, from `start` or a hook.")
 
 
 class Design:
@@ -80,7 +84,7 @@ class Design:
 
     builds_on: str = "baseline"
     papers: tuple[str, ...] = ()
-    _connection: Connection
+    _connection = Connection(_too_early, _too_early)
 
     def start(self, machine: Machine) -> None:
         """Called before the first request: the place to make your tables."""
@@ -103,7 +107,10 @@ class Design:
         """The L2 drops a mapping to make room."""
 
     def fault(self, event: Event) -> str | None:
-        """The host serves a fault. Return "on-touch", "counter" or "duplication" to overrule its policy."""
+        """The host serves a fault. Return "on-touch", "counter" or "duplication" to overrule its policy.
+
+        A move that an access counter asks for follows from an earlier choice, and is not reported.
+        """
         return None
 
     def invalidate(self, event: Event) -> None:
@@ -119,5 +126,5 @@ class Design:
         self._connection.walk(page)
 
     def count(self, name: str, amount: int = 1) -> None:
-        """Add to one of `Stats.counters`."""
-        self._connection.counters[name] += amount
+        """Add to one of `Stats.counters`, unless the event is of a tenant that has started again."""
+        self._connection.count(name, amount)

@@ -1,7 +1,9 @@
 """Python's side of a design of one's own: it turns the engines' words into events, and checks the answers."""
 
 import ctypes
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ _METHODS = {
     **{hooks.FAULT: "fault", hooks.INVALIDATE: "invalidate"},
 }
 _MAY_WALK = hooks.LOOKUP | hooks.MISS | hooks.FAULT  # so that no walk can cause another
+_NEARLY = 0.85  # alike, by difflib: `invalidated` is, and `misses` is not
 _POLICIES = {None: 0, "on-touch": ON_TOUCH, "counter": COUNTER, "duplication": DUPLICATION}
 
 
@@ -38,31 +41,52 @@ class Bridge:
         if not isinstance(self.design, Design):
             raise WorkbenchError(f"The design {self.name} must be a subclass of translation.Design.")
         self._methods = {
-            hook: method
-            for hook, name in _METHODS.items()
-            if getattr(method := getattr(self.design, name), "__func__", None) is not getattr(Design, name)
+            hook: getattr(self.design, name) for hook, name in _METHODS.items() if self._has(name)
         }
         if not self._methods:
             raise WorkbenchError(
                 f"The design {self.name} has none of the hooks {', '.join(_METHODS.values())}."
             )
-        self.hooks = sum(self._methods)
+        self._refuse_misspellings()
+        self.hooks, self.counters = sum(self._methods), Counter[str]()
         self._error: BaseException | None = None
         self._current = (0, 0, 0, NONE)  # hook, gpu, key and request
 
-    def attach(self, sim: State, machine: Machine) -> None:
+    def _refuse_misspellings(self) -> None:
+        """A hook under another name would never be called, and nothing would show it."""
+        unset = [name for name in (*_METHODS.values(), "start", "builds_on", "papers") if not self._has(name)]
+        for name in set(dir(type(self.design))) - set(dir(Design)):
+            if not name.startswith("_") and (meant := get_close_matches(name, unset, 1, _NEARLY)):
+                raise WorkbenchError(
+                    f"The design {self.name} has {name!r}, which is never used. Did you mean {meant[0]!r}? "
+                    "If not, begin its name with an underscore."
+                )
+
+    def _has(self, name: str) -> bool:
+        own = getattr(self.design, name)
+        return getattr(own, "__func__", own) is not getattr(Design, name)
+
+    def attach(self, sim: State, machine: Machine, gpus_by_stream: Sequence[int]) -> None:
+        if self.hooks == hooks.FAULT and machine.placement is None:
+            raise WorkbenchError(
+                f"{self.name} has only a fault hook, and this machine places no pages; use the preset idyll."
+            )
         self._sim, self._callback = sim, hooks.Callback(self._called)
         sim.callback = ctypes.cast(self._callback, ctypes.c_void_p).value
         self._wishes = sim.allocate("wishes", MOST_WALKS).view(np.int64, np.ndarray)
-        self.design._connection = Connection(self._walk)
+        self._stream_of_gpu = np.repeat(range(len(gpus_by_stream)), gpus_by_stream).tolist()
+        self._is_counted = sim.streams.view(np.ndarray)["counted"]
+        self.design._connection = Connection(self._walk, self._count)
         self.design.start(machine)
 
     def check(self) -> None:
         if self._error:
             raise self._error
 
-    def counters(self) -> dict[str, float]:
-        return dict(self.design._connection.counters)
+    def _count(self, name: str, amount: int) -> None:
+        gpu = self._current[1]
+        if gpu >= len(self._stream_of_gpu) or self._is_counted[self._stream_of_gpu[gpu]]:
+            self.counters[name] += amount
 
     def _called(self, hook: int, gpu: int, key: int, value: int, *context: int) -> int:
         if self._error is None:
@@ -88,9 +112,15 @@ class Bridge:
         answer = self._methods[hook](
             Event(gpu, key >> PAGE_NUMBER_BITS, page, cycle, mapping, *demand, holders)
         )
-        if answer is None or hook & (hooks.MISS | hooks.EVICT | hooks.INVALIDATE):
+        if hook == hooks.MISS and answer is not None:
+            raise WrongAnswerError(f"{self.name}.miss must return nothing; call self.walk(page) to prefetch.")
+        if answer is None or hook & (hooks.EVICT | hooks.INVALIDATE):
             return 0
         if hook == hooks.FILL:
+            if not isinstance(answer, bool | np.bool_):
+                raise WrongAnswerError(
+                    f"{self.name}.fill must return True, False or None, not {answer!r:.60}."
+                )
             return not answer
         if hook == hooks.LOOKUP:
             return self._mapping(answer)

@@ -60,9 +60,9 @@ def simulate(
     sim.audit = bool(audit)
     if own is None:
         return stats_of(sim, name, machine, bool(timed), drive(sim, trace, machine, bool(timed)))
-    own.attach(sim, machine)
+    own.attach(sim, machine, [source.gpus for source in trace.sources])
     stats = stats_of(sim, own.name, machine, bool(timed), drive(sim, trace, machine, bool(timed), own.check))
-    return replace(stats, counters=own.counters())
+    return replace(stats, counters=dict(own.counters))
 
 
 def drive(

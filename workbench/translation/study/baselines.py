@@ -20,6 +20,7 @@ TOLERANCE = 1 / 3  # of a figure
 LEAST_RANK_CORRELATION = 0.7  # Spearman's, of a figure that has a value for each application
 _THREADS = 64  # of a wavefront
 _ENDLESS = 4096
+_RATIOS, _READ_FROM_BARS_TO = {"speed", "no_faults", "on_touch", "counter", "duplication"}, 0.02
 
 
 @cache
@@ -126,9 +127,12 @@ def rank_correlation(found: pd.Series, wanted: pd.Series) -> float:
         return float(np.corrcoef(found[wanted.index].rank(), wanted.rank())[0, 1])
 
 
-def is_matched(found: Any, wanted: Any) -> bool:
+def is_matched(found: Any, wanted: Any, key: str = "") -> bool:
+    """A ratio of speeds is judged by its distance from 1, or having no effect would match it."""
     if isinstance(wanted, pd.Series):
         return rank_correlation(found, wanted) >= LEAST_RANK_CORRELATION
+    if _RATIOS.intersection(key.split()):
+        return bool(abs(found - wanted) <= max(TOLERANCE * abs(wanted - 1), _READ_FROM_BARS_TO))
     return bool(abs(found - wanted) <= TOLERANCE * wanted)
 
 
@@ -164,7 +168,7 @@ def compared(experiment: Experiment) -> pd.DataFrame:
                 "published": 1.0 if by_rank else row.value,
                 "ours": rank_correlation(found, row.value) if by_rank else float(found),
                 "by_rank": by_rank,
-                "matched": is_matched(found, row.value),
+                "matched": is_matched(found, row.value, row.key),
                 "fitted": row.fitted,
                 "source": row.source,
             }

@@ -9,6 +9,7 @@ import pandas as pd
 from workbench.core import scorecard as core
 from workbench.core.claims import Ours, Rule, paper_claims, published_claims, target
 from workbench.core.scorecard import Claim
+from workbench.core.timing import geomean
 from workbench.translation.study.predictions import CLAIMED
 from workbench.translation.study.setup import Setup
 
@@ -36,6 +37,21 @@ def _papers_figures(gains: pd.DataFrame) -> Iterator[tuple[str, Ours]]:
         yield key, Ours(by_fit[0], by_fit.min(), by_fit.max(), note=note, kind="simulated")
 
 
+def _on_the_presets(tables: Mapping[str, pd.DataFrame]) -> dict[str, Ours]:
+    """From the tables that use neither the papers' kernels nor a fit."""
+    mixes = tables["mixes"].query("machine == 'star' or design != 'static-ways'")
+    speedups = dict(list(pd.concat([tables["tlbs"], mixes, tables["walks"]]).groupby("design").speedup))
+    times = tables["placement"].pivot_table("modelled_ms", "workload", "policy")
+    speedups |= {f"{ours}/{other}": times[other] / times[ours] for ours in times for other in times}
+    means = {key: geomean(each) for key, each in speedups.items()} | {"baseline": 1.0}
+    figures = {}
+    for key in published_claims(__package__):
+        order = [means[name] for name in key.split(" > ")]
+        steps = sum(better > _CLEAR_GAP * worse for better, worse in pairwise(order))
+        figures[key] = Ours(steps if len(order) > 1 else order[0], kind="simulated")
+    return figures
+
+
 def _unless(setup: Setup) -> str:
     is_full = setup.scale_name == "paper" and setup.has_transformers
     return "" if is_full else "it is judged at the paper scale, with transformers installed"
@@ -48,7 +64,7 @@ def _targets(setup: Setup, tables: Mapping[str, pd.DataFrame]) -> Iterator[Claim
         note = f"{matched.sum()} of {len(matched)}; of the {len(unseen)} that were not fitted, {unseen.sum()}"
         ours = Ours(100 * matched.mean(), note=note, kind="simulated")
         yield judge("The papers' baseline figures that ours match", Rule("at least", 75), "%", ours)
-    for engine, goal in (("counting", 8.7), ("timing", 4.5)):
+    for engine, goal in (("counting", 10), ("timing", 4.5)):
         slowest = tables["engines"].query("engine == @engine").sort_values("million_per_s").iloc[0]
         note = f"on the slowest model, {slowest.workload}; one core, baseline design"
         ours = Ours(slowest.million_per_s, note=note)
@@ -61,10 +77,13 @@ def _targets(setup: Setup, tables: Mapping[str, pd.DataFrame]) -> Iterator[Claim
 
 
 def scorecard(setup: Setup, **tables: pd.DataFrame) -> pd.DataFrame:
-    """Takes the tables `gains`, `baselines`, `engines`, `module_to_table` and `long_run`."""
+    """Takes the tables `gains`, `baselines`, `engines`, `module_to_table` and `long_run`.
+
+    In place of the first two it takes `tlbs`, `mixes`, `walks` and `placement`, and then judges no claim.
+    """
     if "gains" in tables:
         unless = "" if setup.scale_name == "paper" else "it is judged at the paper scale, over all fits"
         claims = paper_claims(__package__, dict(_papers_figures(tables["gains"])), unless)
     else:
-        claims = paper_claims(__package__, {}, "the run did not simulate the papers' applications")
+        claims = paper_claims(__package__, _on_the_presets(tables), "ours are not the papers' applications")
     return core.scorecard([*claims, *_targets(setup, tables)])

@@ -10,7 +10,7 @@ from workbench.core.checks import of_type
 from workbench.core.rivals import Rivals, attempt
 from workbench.translation import Machine, Trace, simulate
 from workbench.translation.study.fitting import fitted_machine
-from workbench.translation.study.own_model import sizes_of
+from workbench.translation.study.own_model import sizes_of, with_verdicts
 from workbench.translation.study.predictions import TRANS_FW
 from workbench.translation.study.running import run_all
 from workbench.translation.study.setup import load_designs, papers_of
@@ -37,7 +37,8 @@ def _cycles(trace: Trace, machine: Machine, design: Any, placement: str | None) 
 
 def on_networks(traces: Mapping[str, Trace], rivals: Rivals = ()) -> pd.DataFrame:
     """Each design's speed-up over the baseline of the `machine` that it runs on, fitted to that paper."""
-    designs, jobs = load_designs(rivals), {}
+    of_type("traces", traces, Mapping, "a dict of traces by name")
+    designs, jobs = load_designs(rivals, _ROWS), {}
     rows = [(name, *row) for name, row in _ROWS.items()]
     rows += [(name, paper, design, None) for name, design in designs.items() for paper in papers_of(design)]
     for workload, trace in traces.items():
@@ -56,4 +57,4 @@ def on_networks(traces: Mapping[str, Trace], rivals: Rivals = ()) -> pd.DataFram
             cycles = cycles or float("nan")
             table.append((workload, name, paper, baseline / 1e6, cycles / 1e6, baseline / cycles, status))
     columns = ["workload", "design", "machine", "baseline_ms", "modelled_ms", "speedup", "status"]
-    return pd.DataFrame(table, columns=columns).assign(kind="simulated")
+    return with_verdicts(pd.DataFrame(table, columns=columns).assign(kind="simulated"))

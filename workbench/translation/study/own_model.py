@@ -40,6 +40,10 @@ def race(trace: Trace) -> pd.DataFrame:
     if not isinstance(trace, Trace):
         raise WorkbenchError(f"trace must be a translation.Trace, not a {type(trace).__name__}.")
     table = gains({"own": (trace, sizes_of(trace))}, ["case"]).drop(columns="case")
-    clear = [table.speedup > 1 + _CLEAR_CHANGE, table.speedup < 1 - _CLEAR_CHANGE]
-    table.insert(table.shape[1] - 1, "verdict", np.select(clear, ["faster", "slower"], "no gain"))
+    return with_verdicts(table)
+
+
+def with_verdicts(table: pd.DataFrame) -> pd.DataFrame:
+    clear = [table.speedup > 1 + _CLEAR_CHANGE, table.speedup < 1 - _CLEAR_CHANGE, table.speedup.isna()]
+    table.insert(table.shape[1] - 1, "verdict", np.select(clear, ["faster", "slower", ""], "no gain"))
     return table

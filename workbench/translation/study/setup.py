@@ -1,5 +1,6 @@
 """What each scale simulates."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import util
@@ -9,11 +10,12 @@ import torch
 
 from workbench.core.checks import one_of, whole_number
 from workbench.core.claims import published_claims
+from workbench.core.errors import WorkbenchError
 from workbench.core.extras import how_to_install
 from workbench.core.progress import progress
 from workbench.core.rivals import Rivals, load_rivals
 from workbench.models import stand_ins
-from workbench.translation import Trace, kernel_trace, trace
+from workbench.translation import Design, Trace, kernel_trace, trace
 from workbench.translation.engine.designs import DESIGNS
 from workbench.translation.study.experiments import Experiment
 from workbench.translation.study.fitting import frozen
@@ -168,8 +170,13 @@ def papers_of(design: Any) -> list[str]:
     ]
 
 
-def load_designs(rivals: Rivals) -> dict[str, Any]:
-    designs = load_rivals(rivals, {*DESIGNS, *PAPERS, *published_claims(__package__)})
+def load_designs(rivals: Rivals, taken: Iterable[str] = ()) -> dict[str, Any]:
+    given = (
+        rivals.values() if isinstance(rivals, Mapping) else rivals if isinstance(rivals, list) else [rivals]
+    )
+    if any(isinstance(each, Design) for each in given):
+        raise WorkbenchError("Pass a rival's class and not an instance, as each simulation needs its own.")
+    designs = load_rivals(rivals, {*taken, *DESIGNS, *PAPERS, *published_claims(__package__)})
     for design in designs.values():
         papers_of(design)  # so that a wrong name shows before any experiment
     return designs

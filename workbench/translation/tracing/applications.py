@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.checks import number, one_of, whole_number
+from workbench.core.checks import number, of_type, one_of, whole_number
 from workbench.core.errors import unknown_name
 from workbench.translation.machine import MOST_GPUS
 from workbench.translation.tracing.allocator import round_up
@@ -70,8 +70,9 @@ def _rows(count: int, width: int, first: Any = 0) -> np.ndarray:
 
 def _transpose(memory: _Memory) -> list[Launch]:
     """Tiles of 64 x 64, numbered along diagonals. A thread moves four rows."""
-    side = memory.side(2, 64 * memory.parts)
-    tiles, strip = side // 64, side // 64 // memory.parts
+    strips = min(memory.parts, 4)  # further GPUs share a strip, or the matrix would grow with their number
+    side = memory.side(2, 64 * strips)
+    tiles, strip = side // 64, side // 64 // strips
     rows = 4 * side * np.arange(64).reshape(16, 4).T.ravel()
 
     def bases(block: np.ndarray) -> list[np.ndarray]:
@@ -411,7 +412,7 @@ def application(
     memory = _Memory(
         elements=int(number("footprint_mb", footprint_mb, 1 / 16, 2**14) * 2**18),
         parts=gpus if dealing == "divided" else 1,
-        shares_tables=bool(shared_tables),
+        shares_tables=of_type("shared_tables", shared_tables, bool, "True or False"),
         most_spans=math.inf if sample is None else whole_number("sample", sample, 1, floats=True),
     )
     launches = APPLICATIONS[known](memory)
