@@ -85,7 +85,7 @@ class Experiment:
 
     def _results(self, jobs: Mapping[Key, tuple[Any, ...]]) -> dict[Key, Any]:
         """A job is a function and its arguments."""
-        new = {job: partial(*job) for job in jobs.values() if job not in self.done}
+        new = {job: partial(job[0], *job[1:]) for job in jobs.values() if job not in self.done}
         self.done.update(run_all(new, None))
         return {key: self.done[job] for key, job in jobs.items()}
 

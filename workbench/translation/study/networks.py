@@ -38,7 +38,7 @@ def _cycles(trace: Trace, machine: Machine, design: Any, placement: str | None) 
 def on_networks(traces: Mapping[str, Trace], rivals: Rivals = ()) -> pd.DataFrame:
     """Each design's speed-up over the baseline of the `machine` that it runs on, fitted to that paper."""
     of_type("traces", traces, Mapping, "a dict of traces by name")
-    designs, jobs = load_designs(rivals, _ROWS), {}
+    designs, jobs = load_designs(rivals, _ROWS), dict[tuple[str, str, str], Any]()
     rows = [(name, *row) for name, row in _ROWS.items()]
     rows += [(name, paper, design, None) for name, design in designs.items() for paper in papers_of(design)]
     for workload, trace in traces.items():
