@@ -169,7 +169,7 @@ def test_a_target_can_be_met_and_missed():
 def test_without_transformers_other_models_stand_in_under_their_own_names(monkeypatch, capsys):
     monkeypatch.setattr(setup.util, "find_spec", lambda name: None)
     prepared = study.prepare("quick")
-    assert [*prepared.models, *prepared.further_models] == ["CNN", "Transformer"]
+    assert [*prepared.models, *prepared.further_models] == ["CNN"]
     assert "stand in" in capsys.readouterr().out
 
 

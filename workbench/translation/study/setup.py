@@ -39,7 +39,7 @@ class Pass:
 @dataclass(frozen=True)
 class Scale:
     passes: tuple[Pass, ...]  # in every table
-    further_passes: tuple[Pass, ...]  # in the TLB table alone
+    further_passes: tuple[Pass, ...]  # in the tables of networks and workloads alone
     kernels: tuple[str, ...]
     kernel_mb: float
     mixes: tuple[str, ...]  # on least-TLB's machine, a GPU each
@@ -80,7 +80,7 @@ SCALES = {
     ),
     "quick": Scale(
         passes=(Pass("ResNet-50"),),
-        further_passes=(Pass("BERT"), Pass("GPT-2")),
+        further_passes=(),
         kernels=_CLASSIC,
         kernel_mb=24,
         mixes=("FIR+FFT+AES+SC", "MT+MT+ST+ST"),
