@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 
 from workbench.core.checks import number, one_of, whole_number
 from workbench.core.errors import WorkbenchError
 from workbench.motifs.durations import Delta
 from workbench.motifs.exact import count_exactly
+from workbench.motifs.fallback import ExactFallback
 from workbench.motifs.generator import generate
 from workbench.motifs.graph import TemporalGraph
 from workbench.motifs.intervals import Moments
@@ -18,7 +19,7 @@ from workbench.motifs.presto import PrestoSampler
 from workbench.motifs.problem import Problem, pose
 from workbench.motifs.results import Estimate, exact_result
 from workbench.motifs.sampler import Design, TreeSampler
-from workbench.motifs.sampling import STEPS_PER_SECOND, Draws, Goal, choose_sampler
+from workbench.motifs.sampling import Draws, Goal, choose_sampler
 from workbench.motifs.trees import Tree, given_tree, is_short_path, teacups_path
 from workbench.motifs.workers import Workers, thread_count
 
@@ -28,7 +29,6 @@ DESIGNS = {
     "teacups": Design(),
 }
 METHODS = (*DESIGNS, "presto-a", "presto-e")
-_PROBE_STRIDE = 61
 _SETUP_STEPS_PER_EDGE, _FEWEST_SAMPLING_STEPS = 30, 4_000_000
 
 
@@ -40,6 +40,7 @@ def estimate(
     seed: int = 0,
     *,
     ties: str = "input",
+    directed: bool = True,
     method: Method = "tilted",
     time_limit_s: float = 60.0,
     exact_fallback: bool = True,
@@ -55,7 +56,7 @@ def estimate(
     gives one result on any number of threads.
 
     Args:
-        graph, motif, delta, ties, threads, progress: as for `count`.
+        graph, motif, delta, ties, directed, threads, progress: as for `count`.
         rel_error: the interval's half-width over the count, at which sampling stops.
         seed: of the draws.
         method: "tilted" (TIMEST with our weights), "timest", "teacups", "presto-a" or "presto-e"; or your
@@ -78,7 +79,7 @@ def estimate(
         >>> result.trusted, abs(result.count / motifs.count(graph, "cycle4", "1d") - 1) < 0.1
         (True, True)
     """
-    problem = pose(graph, motif, delta, ties)
+    problem = pose(graph, motif, delta, ties, directed)
     if number("rel_error", rel_error, positive=True, finite=False) >= 1:
         raise WorkbenchError(f"rel_error is a fraction below 1, such as 0.05 for 5%, not {rel_error!r}.")
     goal = Goal(
@@ -120,50 +121,31 @@ def _fixed_tree(problem: Problem, method: str, edges: Sequence[int] | None) -> T
     return tree
 
 
-class _ExactFallback:
-    """Tries an exact count whenever sampling turns out to need much more work than was last offered."""
-
-    def __init__(self, problem: Problem, workers: Workers) -> None:
-        self.matches: int | None = None
-        self._problem, self._workers, self._offered = problem, workers, 0.0
-
-    def wins(self, steps: float) -> bool:
-        """A probe from a spread of first edges comes first, so that a hopeless try costs little."""
-        problem, workers = self._problem, self._workers
-        steps = min(steps, workers.time_limit_s * STEPS_PER_SECOND / 4)  # leaves time to sample if it fails
-        if steps > 2 * self._offered:
-            self._offered, spread = steps, range(0, problem.edges, _PROBE_STRIDE)
-            if (
-                count_exactly(problem, workers, first_edges=spread, most_steps=steps / _PROBE_STRIDE)
-                is not None
-            ):
-                self.matches = count_exactly(problem, workers, most_steps=1.5 * steps)
-        return self.matches is not None
-
-
 def _estimate(
     problem: Problem, method: str, tree: Tree | None, goal: Goal, seed: int, may_count: bool, workers: Workers
 ) -> Estimate:
     def exactly(matches: int | None) -> Estimate:
         assert matches is not None
-        return exact_result(matches, workers.elapsed_s)
+        return exact_result(matches // problem.times_found, workers.elapsed_s)
 
     def give_way(moments: Moments) -> bool:
         growth = moments.growth_needed(goal.rel_error) if moments.hits else 8
-        return may_count and fallback.wins(moments.steps * (growth - 1))
+        return fallback.beats(moments.steps * (growth - 1))
 
     if not problem.edges:
         return exactly(0)
-    fallback = _ExactFallback(problem, workers)
-    if may_count and fallback.wins(_FEWEST_SAMPLING_STEPS + _SETUP_STEPS_PER_EDGE * problem.edges):
+    fallback = ExactFallback(problem, workers, may_count)
+    if fallback.beats_trying(_FEWEST_SAMPLING_STEPS + _SETUP_STEPS_PER_EDGE * problem.edges):
         return exactly(fallback.matches)
     if method in DESIGNS:
         design = DESIGNS[method]
         sampler = (
             TreeSampler(problem, tree, design, workers)
             if tree
-            else choose_sampler(problem, design, goal, workers)
+            else choose_sampler(problem, design, goal, workers, fallback.beats_tuning)
         )
+        if fallback.matches is not None:
+            return exactly(fallback.matches)
         if not sampler.total_weight:
             return exactly(0)  # every match holds a tree, and there is none
         draws, edges = Draws(sampler, seed, workers), sampler.tree.edges
@@ -172,7 +154,8 @@ def _estimate(
     draws.pursue(goal, give_way)
     if fallback.matches is not None:
         return exactly(fallback.matches)
-    return summarize(draws.moments, goal, method, edges, workers)
+    moments = replace(draws.moments, largest=draws.moments.largest / problem.times_found)
+    return summarize(moments, goal, method, edges, workers)
 
 
 def summarize(moments: Moments, goal: Goal, method: str, tree: tuple[int, ...], workers: Workers) -> Estimate:

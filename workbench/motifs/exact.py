@@ -40,6 +40,7 @@ def count(
     delta: Delta,
     *,
     ties: str = "input",
+    directed: bool = True,
     method: Method = "trees",
     threads: int | None = None,
     progress: bool = True,
@@ -55,6 +56,7 @@ def count(
         delta: the longest time from a match's first edge to its last, inclusive: a number in the unit of
             the graph's times, a `timedelta`, or text such as "1d".
         ties: "input" orders equal times as the rows came; with "strict" a match's times must increase.
+        directed: with False, an edge of the graph matches an edge of the motif either way round.
         method: "trees" lists spanning trees and derives the rest; "backtracking" lists every edge (Mackey et
             al. 2018). Your own `function(graph, motif, delta)` is called as `estimate` describes.
         threads: by default, one a core.
@@ -71,7 +73,7 @@ def count(
         >>> [motifs.count(graph, "01 12 20", delta) for delta in (4, 5, 8)]
         [0, 1, 2]
     """
-    problem = pose(graph, motif, delta, ties)
+    problem = pose(graph, motif, delta, ties, directed)
     if callable(method):
         if "seed" in options_of(method):
             raise WorkbenchError(
@@ -81,7 +83,7 @@ def count(
     with Workers(threads, title="counting" if progress else "") as workers:
         matches = count_exactly(problem, workers, method)
     assert matches is not None
-    return matches
+    return matches // problem.times_found
 
 
 def count_exactly(
@@ -92,6 +94,13 @@ def count_exactly(
     most_steps: float = math.inf,
 ) -> int | None:
     """The matches that start at `first_edges`; None if time ran out, or it takes over `most_steps`."""
+    return search_exactly(problem, workers, method, first_edges, most_steps)[0]
+
+
+def search_exactly(
+    problem: Problem, workers: Workers, method: str, first_edges: range | None, most_steps: float
+) -> tuple[int | None, int]:
+    """`count_exactly`, with the steps that it took."""
     one_of("exact method", method, METHODS)
     motif = problem.motif
     levels = plan_levels(motif, spanning_edges(motif) if method == "trees" else set(range(len(motif.edges))))
@@ -113,7 +122,7 @@ def count_exactly(
         return None
 
     counts = workers.map(count_block, range(0, len(firsts), block))
-    return None if None in counts else sum(filter(None, counts))
+    return None if None in counts else sum(filter(None, counts)), steps
 
 
 def spanning_edges(motif: Motif, given: tuple[int, ...] = (0,)) -> set[int]:
@@ -164,7 +173,7 @@ def derive_without_limit(problem: Problem, partial: Partial) -> int:
     previous, chains = partial.edge_at[:1], np.ones(1, object)
     for edge, (start, stop) in zip(partial.edge_at[1:], partial.cuts[1:], strict=True):
         current = problem.index.slots[start:stop] if edge < 0 else np.array([edge])
-        followable_from = problem.reach[previous, TIE_HI] if problem.strict else previous + 1
+        followable_from = problem.reach[previous, TIE_HI] if problem.reach.shape[1] > TIE_HI else previous + 1
         running = np.concatenate([np.zeros(1, object), chains.cumsum()])
         previous, chains = current, running[np.searchsorted(followable_from, current, "right")]
     return chains.sum()

@@ -108,6 +108,12 @@ class TemporalGraph:
         edges = self._index.slots[starts[0] : starts[-1]]
         return _read_only_copy(starts - starts[0]), _read_only_copy(edges)
 
+    @cached_property
+    def _both_ways(self) -> "TemporalGraph":
+        """Each edge, and right after it the same edge reversed."""
+        ends = np.stack([self._index.ends, self._index.ends[:, ::-1]], axis=1).reshape(-1, 2)
+        return TemporalGraph(ends, self._ticks.repeat(2), self._ids, self._clock, self.name)
+
     def _in_ticks(self) -> Self:
         """For one call of a user's method: its times are in ticks, and no change to it reaches this graph."""
         graph, unit_s = copy.copy(self), self._clock.unit_s

@@ -35,6 +35,8 @@ def options_of(method: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 def call_method(method: Callable[..., Any], problem: Problem, **options: Any) -> Estimate:
     """An option that is None leaves the function's default. The time and `converged` are ours to measure."""
     name, named = name_of(method), options_of(method)
+    if not problem.directed:
+        raise WorkbenchError(f"{name} is given directed motifs alone, so directed must be True.")
     options["ties"] = "strict" if problem.strict else "input"
     for option, default in (("ties", "input"), ("samples", None), ("tree", None)):
         if options.get(option, default) != default and option not in named:

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from workbench.core.checks import one_of
+from workbench.core.checks import of_type, one_of
 from workbench.core.errors import WorkbenchError
 from workbench.motifs.durations import Delta
 from workbench.motifs.graph import TemporalGraph
 from workbench.motifs.kernels.derive import Partial
 from workbench.motifs.kernels.indexing import fill_reach
-from workbench.motifs.kernels.lists import LO, TIE_LO, Index
+from workbench.motifs.kernels.lists import LO, TIE_HI, TIE_LO, Index
 from workbench.motifs.kernels.weights import Windows
 from workbench.motifs.patterns import Motif, MotifLike, parse_motif
 
@@ -27,6 +27,12 @@ class Problem:
     motif: Motif
     delta_ticks: int  # at most the graph's span
     strict: bool
+    directed: bool = True  # if not, `graph` has each edge both ways
+
+    @property
+    def times_found(self) -> int:
+        """Of each match. Without directions, a motif of two vertices finds it from either end."""
+        return 1 if self.directed or self.motif.vertices > 2 else 2
 
     @property
     def index(self) -> Index:
@@ -50,7 +56,11 @@ class Problem:
 
     @cached_property
     def reach(self) -> np.ndarray:
-        return self.reach_within(self.delta_ticks, self.strict)
+        reach = self.reach_within(self.delta_ticks, self.strict or not self.directed)
+        if not (self.directed or self.strict):  # an edge ties with its own reverse, so no match holds both
+            reach[:, TIE_LO] = np.arange(self.edges) & -2
+            reach[:, TIE_HI] = reach[:, TIE_LO] + 2
+        return reach
 
     @cached_property
     def windows(self) -> Windows:
@@ -82,9 +92,14 @@ def scratch(shape: tuple[int, ...], value: int) -> np.ndarray:
     return padded[_CACHE_LINE_WORDS:-_CACHE_LINE_WORDS].reshape(shape)
 
 
-def pose(graph: TemporalGraph, motif: MotifLike, delta: Delta, ties: str = "input") -> Problem:
+def pose(
+    graph: TemporalGraph, motif: MotifLike, delta: Delta, ties: str = "input", directed: bool = True
+) -> Problem:
     if not isinstance(graph, TemporalGraph):
         raise WorkbenchError(f"graph must come from motifs.load_graph, and is a {type(graph).__name__}.")
     one_of("rule for ties", ties, TIE_RULES)
     span = int(graph._ticks[-1]) - int(graph._ticks[0]) if graph.num_edges else 0
-    return Problem(graph, parse_motif(motif), min(graph._clock.ticks(delta), span), ties == "strict")
+    parsed, delta_ticks = parse_motif(motif), min(graph._clock.ticks(delta), span)
+    if of_type("directed", directed, bool | np.bool_, "True or False"):
+        return Problem(graph, parsed, delta_ticks, ties == "strict")
+    return Problem(graph._both_ways, parsed, delta_ticks, ties == "strict", directed=False)

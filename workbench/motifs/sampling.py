@@ -82,10 +82,17 @@ class Draws:
             self.grow(1.05 * growth)
 
 
-def choose_sampler(problem: Problem, design: Design, goal: Goal, workers: Workers) -> TreeSampler:
+def choose_sampler(
+    problem: Problem,
+    design: Design,
+    goal: Goal,
+    workers: Workers,
+    give_way: Callable[[float, float], bool] = lambda _tuning, _job: False,
+) -> TreeSampler:
     """Try the ranked trees in turn, and keep the least variance x work. The pilots' draws are thrown away.
 
     Trying stops once it would cost a good share of the job itself, so an easy job takes the first tree.
+    It also stops if `give_way` says so, given the steps of trying with one more tree, and those of the job.
     """
     trees = ranked_trees(problem.motif)[:_SHORTLIST]
     best: TreeSampler | None = None
@@ -103,7 +110,8 @@ def choose_sampler(problem: Problem, design: Design, goal: Goal, workers: Worker
         spent += sampler.setup_steps + pilot.steps
         del sampler
         allowed = _TUNING_SHARE * min(job_steps, workers.time_limit_s * STEPS_PER_SECOND)
-        if spent / tried * (tried + 1) > allowed or workers.must_stop():
+        with_next = spent / tried * (tried + 1)
+        if with_next > allowed or workers.must_stop() or give_way(with_next, job_steps):
             break
     return best or TreeSampler(problem, best_tree, design, workers)
 
