@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import workbench
 from workbench import snip
 from workbench.snip import study
-from workbench.snip.study import figures, setup, tables, texts, workloads
+from workbench.snip.study import fast_products, figures, setup, stages, tables, texts, workloads
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -44,6 +44,7 @@ FAILURES = {
     "cheats": "wrong: The policy cheats put",
     "vandal": "wrong: The policy vandal changed its table",
 }
+ENDS = ("", "_low", "_high")
 USERS = ["gradient_weighted", *FAILURES]
 
 
@@ -69,17 +70,67 @@ def test_every_policy_is_measured_at_its_budget(run):
 
 
 def test_training_is_paired_and_timing_is_in_steps(run):
-    for name, policies in (("continued", 5), ("scratch", 6)):
-        first = (
-            run.tables[f"{name}_curves"]
-            .query("step == 0")
-            .pivot(index="policy", columns="seed", values="loss")
-        )
-        assert first.shape == (policies, 2) and first.std().max() < 0.01 and first.nunique().min() > 1
-        assert run.tables[name].against_snip.dropna().isin(["", "worse", "better", tables.ALIKE]).all()
+    first = (
+        run.tables["scratch_curves"].query("step == 0").pivot(index="policy", columns="seed", values="loss")
+    )
+    assert first.shape == (6, 2) and first.std().max() < 0.01 and first.nunique().min() > 1
+    assert run.tables["scratch"].against_snip.dropna().isin(["", "worse", "better", tables.ALIKE]).all()
     assert len(run.tables["estimates"]) == 14 and (run.tables["correlations"].ours > 0.4).all()
     costs = run.tables["costs"].set_index("name")
     assert list(costs.fp32_steps) == pytest.approx(list(costs.median_ms / costs.median_ms["FP32 step"]))
+
+
+def test_resumed_training_is_cached_by_plan_and_gives_the_same_table_again(monkeypatch):
+    prepared = study.prepare("smoke", rivals={"the same": lambda layers, fp4_share, rng: layers.cost})
+    runs = study.resume_training(prepared)
+    losses = runs.pivot_table("loss", ["budget", "seed"], "policy")
+    assert losses["the same"].equals(losses["snip"]) and losses.snip.nunique() > 1
+    monkeypatch.setattr(stages, "resume", lambda *_, **__: pytest.fail("it was not cached"))
+    pd.testing.assert_frame_equal(study.resume_training(study.prepare("smoke", rivals=prepared.rivals)), runs)
+    assert study.continue_training(prepared, study.compare_policies(prepared))[0].policy.nunique() == 5
+
+
+def test_resumed_differences_are_paired_by_seed():
+    losses = {
+        "all-fp8": [1, 2, 3],
+        "snip": [1.1, 2.1, 3.1],
+        "snip-paper": [1.2, 2.3, 3.4],
+        "random": [1.5, 2.5, 3.5],
+    }
+    labels = {
+        "model": "m",
+        "parameters": 1,
+        "budget": 0.75,
+        "part": 0,
+        "steps": 1,
+        "status": "ok",
+        "last_gain": 0,
+    }
+    runs = pd.DataFrame(
+        {"policy": policy, "seed": seed, "loss": loss, "accuracy": 50 - 10 * loss, **labels}
+        for policy, by_seed in losses.items()
+        for seed, loss in enumerate(by_seed)
+    ).assign(unquantised_loss=1, unquantised_accuracy=1, text="t", input="real", kind="measured")
+    summary = study.resumed_tables.resumed(runs)
+    paper = summary.set_index("policy").loc["snip-paper"]
+    assert (paper.added, paper.added_high, paper.points_lost) == pytest.approx(
+        (0.3, 0.3 + 4.303 * 0.1 / 3**0.5, 3), 1e-3
+    )
+    row = study.resumed_tables.by_size(summary).iloc[0]
+    assert (row.rival, row.lead, row.low) == ("random", pytest.approx(0.4), pytest.approx(0.4))
+
+
+def test_fast_products_give_the_same_gradients_and_leave_torch_as_it_was(monkeypatch):
+    monkeypatch.setattr(fast_products, "_is_faster", lambda: hasattr(torch.ops.mkldnn, "_linear_pointwise"))
+    layer, inputs = torch.nn.Linear(96, 80, bias=False), torch.randn(2, 64, 96, requires_grad=True)
+
+    def gradients():
+        return torch.autograd.grad(layer(inputs).square().mean(), [inputs, layer.weight])
+
+    before = gradients()
+    with fast_products.fast_products():
+        torch.testing.assert_close(gradients(), before)
+    torch.testing.assert_close(gradients(), before, rtol=0, atol=0)
 
 
 def test_the_users_model_leaves_with_its_plan(run):
@@ -106,9 +157,9 @@ def test_the_own_model_cells_follow_a_parameter_set_midway_and_spare_a_finished_
     assert snip.Plan.load(stored.folder / "plan.json").fp4_share >= 0.75
 
 
-@pytest.mark.parametrize("name", ["headline", "paper_table", "continued", "scratch", "own_model"])
+@pytest.mark.parametrize("name", ["headline", "paper_table", "resumed", "scratch", "own_model"])
 def test_rivals_enter_the_tables_or_are_marked(run, name):
-    table = run.tables[name].set_index("policy")
+    table = run.tables[name].drop_duplicates("policy").set_index("policy")
     added = table["added_at_75%" if name == "paper_table" else "added"]
     assert set(table.status.drop(list(FAILURES))) == {"ok"} and np.isfinite(added["gradient_weighted"])
     for rival, status in FAILURES.items():
@@ -127,19 +178,24 @@ def test_rivals_enter_the_figures(run):
 
 def test_a_rival_that_wins_changes_no_other_row_and_no_verdict(run):
     def card_and_headline(edit):
-        found = {name: edit(run.tables[name]) for name in ("policy_runs", "continued_runs", "scratch_runs")}
-        headline = tables.headline(found.pop("policy_runs"))
-        summaries, sweep = map(tables.training_summary, found.values()), edit(run.tables["sweep"])
-        card = study.scorecard(
-            headline, sweep, *summaries, run.tables["correlations"], run.tables["costs"], True
+        found = {name: edit(run.tables[name]) for name in ("policy_runs", "resumed_runs", "scratch_runs")}
+        headline, scratch = (
+            tables.headline(found["policy_runs"]),
+            tables.training_summary(found["scratch_runs"]),
         )
+        others = run.tables["correlations"], run.tables["costs"], True
+        resumed = study.resumed_tables.resumed(found["resumed_runs"])
+        card = study.scorecard(headline, edit(run.tables["sweep"]), None, scratch, *others, resumed)
         return card, headline[~headline.policy.isin(USERS)].reset_index(drop=True)
+
+    stored = run.tables["policy_runs"].query("policy not in @USERS")  # an older run has no status
+    pd.testing.assert_frame_equal(tables.headline(stored.drop(columns="status")), tables.headline(stored))
 
     def winning(table):
         lead = table.policy == "gradient_weighted"
         return table.assign(**{name: table[name] - lead for name in ("loss", "added") if name in table})
 
-    without = card_and_headline(lambda table: table[~table.policy.isin(USERS)].drop(columns="status"))
+    without = card_and_headline(lambda table: table[~table.policy.isin(USERS)])
     for found, expected in zip(card_and_headline(winning), without, strict=True):
         pd.testing.assert_frame_equal(found, expected)
 
@@ -218,7 +274,7 @@ def test_bad_arguments_to_any_export_are_refused(run, sensitivity, tmp_path, mon
         study.check_model: {"model": ""},
         study.explorer: {"sensitivity": sensitivity},
         study.continue_training: {"setup": prepared, "runs": found["policy_runs"]},
-        study.scorecard: {name: found[name] for name in card} | {"full_size": False},
+        study.scorecard: {name: found.get(name) for name in card} | {"full_size": False},
         tables.headline: {"runs": None},
         tables.paired: {"differences": None},
         tables.paper_table: {"sweep": None},
@@ -256,23 +312,33 @@ def test_bad_arguments_to_any_export_are_refused(run, sensitivity, tmp_path, mon
             snip.plan(**basics, batch=wrong)
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "met"), (2, "missed")])
-def test_verdicts_follow_the_figures(run, factor, verdict):
+@pytest.mark.parametrize(
+    ("factor", "lost_to_fp4", "verdict"), [(1, 2, "met"), (2, 2, "missed"), (1, 0.9, "met")]
+)
+def test_verdicts_follow_the_figures(run, factor, lost_to_fp4, verdict):
     found = run.tables
     assert set(found["scorecard"].verdict) == {"not comparable"}
+    lost = np.where(found["resumed"].policy == "all-fp4", lost_to_fp4, 0.6 * factor)
     card = study.scorecard(
-        found["headline"].assign(over_best_rival=0.4 * factor, lowest=0.3 * factor, highest=0.45 * factor),
-        found["sweep"].assign(loss=lambda sweep: (sweep.policy == "snip-paper") * (factor - 1.5)),
-        found["continued"].assign(over_snip=1.5 - factor, low=1.4 - factor, high=1.6 - factor),
-        found["scratch"],
+        found["headline"].assign(over_best_rival=0.3 * factor, lowest=0.2 * factor, highest=0.33 * factor),
+        found["sweep"],
+        None,
+        found["scratch"].assign(
+            loss=100, added=1.3 * factor, added_low=1.2 * factor, added_high=1.4 * factor
+        ),
         found["correlations"].assign(ours=0.9 / factor, seeds=1),
         found["costs"]
         .assign(fp32_steps=[1, 1, 1.2 * factor, 5 * factor], peak_gb=[None] * 3 + [5 * factor])
         .eval("low = 0.9 * fp32_steps\nhigh = 1.1 * fp32_steps")
         .astype({"peak_gb": float}),
         full_size=True,
+        resumed=found["resumed"].assign(
+            **{name + end: 1.5 - factor for name in ("added", "over_snip", "over_paper") for end in ENDS},
+            **{"points_lost" + end: lost for end in ENDS},
+        ),
     )
-    assert list(card.verdict) == ["not comparable"] * 5 + [verdict] * 8
+    kept = verdict if lost_to_fp4 > 1 else "not comparable"  # a rule that all-FP4 meets tells nothing
+    assert list(card.verdict) == [verdict, kept] * 2 + ["not comparable"] + [verdict] * 8
 
 
 def test_policies_are_told_apart_only_by_their_interval():

@@ -1,6 +1,7 @@
 """SNIP: FP4 or FP8 for each linear layer of a model in training. The formats are emulated."""
 
 from workbench.snip.applying import apply, remove
+from workbench.snip.callback import TrainerCallback
 from workbench.snip.numbers.quantizing import quantize
 from workbench.snip.planning import Sensitivity, measure, plan
 from workbench.snip.plans import Plan
@@ -12,6 +13,7 @@ __all__ = [
     "Recipe",
     "Refresher",
     "Sensitivity",
+    "TrainerCallback",
     "apply",
     "measure",
     "plan",

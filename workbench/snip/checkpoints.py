@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from workbench.core.provenance import hash_of
 from workbench.snip.fingerprints import code_hash, description
 from workbench.snip.plans import Plan
 from workbench.snip.products import Recipe
+from workbench.snip.replicas import Replicas
 from workbench.snip.sandbox import random_state, set_random_state
 
 FORMAT = 1
@@ -25,15 +27,15 @@ _KIND = "workbench.snip.train"
 History = list[tuple[Any, ...]]
 
 
-def _plain(value: Any) -> Any:
+def plain_values(value: Any) -> Any:
     if isinstance(value, Plan):
         return hash_of(value.to_json())
     if isinstance(value, Recipe):
         return asdict(value)
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain_values(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain_values(item) for item in value]
     if callable(value):
         return description(value)
     return value.item() if hasattr(value, "item") else value
@@ -43,13 +45,26 @@ def _shapes(state: dict[str, Any]) -> dict[str, Any]:
     return {name: getattr(value, "shape", None) for name, value in state.items()}
 
 
-def save_checkpoint(path: Path, parts: dict[str, Any], settings: dict[str, Any], history: History) -> None:
+def save_checkpoint(
+    path: Path, parts: dict[str, Any], settings: dict[str, Any], history: History, replicas: Replicas
+) -> None:
+    """A file has every rank's losses and random state. Of the ranks that name one file, the first writes."""
+    place = f"{platform.node()}:{path.absolute()}"
+    first, *others = replicas.gathered({"history": history, "random": random_state()})
+    is_writer = replicas.gathered(place).index(place) == replicas.rank
+    of_ranks = first | ({"ranks": others} if others else {})
+    replicas.from_each(lambda: _write(path, parts, settings, of_ranks, replicas.rank) if is_writer else None)
+
+
+def _write(
+    path: Path, parts: dict[str, Any], settings: dict[str, Any], of_ranks: dict[str, Any], rank: int
+) -> None:
     states = {name: part.state_dict() for name, part in parts.items() if part is not None}
-    stored = {"settings": _plain(settings), "history": history, "random": random_state(), "states": states}
+    stored = {"settings": plain_values(settings), **of_ranks, "states": states}
     if callable(settings["policy"]):
         stored["policy_hash"] = code_hash(settings["policy"])
-    # One name for the partial file, so that killed runs leave no more than one behind.
-    partial = path.with_name(f".{path.name}.partial")
+    # One name for the partial file, so that killed runs leave no more than one behind for each writer.
+    partial = path.with_name(f".{path.name}.partial{rank or ''}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -64,8 +79,24 @@ def save_checkpoint(path: Path, parts: dict[str, Any], settings: dict[str, Any],
         raise WorkbenchError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def load_checkpoint(path: Path, parts: dict[str, Any], settings: dict[str, Any], steps: int) -> History:
+def load_checkpoint(
+    path: Path, parts: dict[str, Any], settings: dict[str, Any], steps: int, replicas: Replicas
+) -> History:
     """Restore `parts` and the random state, if the file exists. Another run's changes nothing."""
+    history: History = []
+
+    def restore() -> int:
+        history.extend(_restore(path, parts, settings, steps, replicas))
+        return len(history)
+
+    if len(set(done := replicas.from_each(restore))) > 1:
+        raise WorkbenchError(f"The ranks' checkpoints are at steps {done}. Copy one of them to every rank.")
+    return history
+
+
+def _restore(
+    path: Path, parts: dict[str, Any], settings: dict[str, Any], steps: int, replicas: Replicas
+) -> History:
     try:
         if not path.exists():
             return []
@@ -80,19 +111,25 @@ def load_checkpoint(path: Path, parts: dict[str, Any], settings: dict[str, Any],
     if missing := sorted({"settings", "history", "random", "states"} - stored.keys()):
         raise WorkbenchError(f"The checkpoint {path} is damaged: it has no {missing[0]!r}.")
     states, present = stored["states"], {name: part for name, part in parts.items() if part is not None}
-    if difference := _difference(stored, present, _plain(settings)):
+    if difference := _difference(stored, present, plain_values(settings)):
         raise WorkbenchError(f"{path} is from a run with {difference}. Name another file to start anew.")
+    of_ranks = [stored, *stored.get("ranks", ())]
+    if len(of_ranks) not in (1, replicas.count):
+        raise WorkbenchError(
+            f"{path} is from a run on {len(of_ranks)} ranks, and this one has {replicas.count}."
+        )
     if (done := len(stored["history"])) > steps:
         raise WorkbenchError(f"{path} is already at step {done}, past the {steps} that were asked for.")
     if "policy_hash" in stored and stored["policy_hash"] != code_hash(settings["policy"]):
         warnings.warn(
             f"The policy's code or values have changed since {path} was saved; later plans may differ.",
-            stacklevel=3,
+            stacklevel=6,
         )
     for name, part in present.items():
         part.load_state_dict(states[name])
-    set_random_state(stored["random"])
-    return stored["history"]
+    own = of_ranks[replicas.rank % len(of_ranks)]
+    set_random_state(own["random"])
+    return own["history"]
 
 
 @contextmanager

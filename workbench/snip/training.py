@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from workbench.snip.linears import unwrapped
 from workbench.snip.losses import LossFn, check_loss_fn, loss_of
 from workbench.snip.optimizers import is_optimizer
 from workbench.snip.plans import Plan
+from workbench.snip.replicas import Replicas
 from workbench.snip.selection import patterns_of
 
 _NOT_SETTINGS = ("model", "optimizer", "batch", "loss_fn")
@@ -30,10 +32,14 @@ _NOT_SETTINGS = ("model", "optimizer", "batch", "loss_fn")
 class Refresher:
     """Plans on the first batch and again `every` so many steps. Call `step(batch)` before each forward pass.
 
+    With a model in `DistributedDataParallel`, every rank calls `step`, and the first plans for all.
+
     Args:
         model: the model in training. Each plan is applied to it in place.
         optimizer, fp4_share, loss_fn: as for `snip.plan`.
         every: the steps between refreshes; None never plans again.
+        accumulation: the calls of `step` that make one step of the optimizer. A plan lasts for whole steps.
+            Every step must have that many, so drop an epoch's last, shorter one.
         plan: a plan to start with, in place of one from the first batch.
         seed: for `snip.plan`, and for the stochastic rounding.
         options: for `snip.plan`, such as `stages`, or `policy` with a name or your own function.
@@ -66,6 +72,7 @@ class Refresher:
         loss_fn: LossFn | None = None,
         *,
         every: int | None = 1000,
+        accumulation: int = 1,
         plan: Plan | None = None,
         seed: int = 0,
         **options: Any,
@@ -86,6 +93,8 @@ class Refresher:
         self.plan, self.steps, self.refreshes = plan, 0, 0
         self._model, self._optimizer, self._seed = unwrapped(model), optimizer, whole_number("seed", seed)
         self._every = None if every is None else whole_number("every", every, 1)
+        self._accumulation, self._calls_in_step = whole_number("accumulation", accumulation, 1), 0
+        self._replicas = Replicas.of(model)
         self._applied: tuple[Plan | None, dict[str, Any]] = (None, {})
         asked = {name: value for name, value in call.arguments.items() if name not in _NOT_SETTINGS}
         self._settings = asked | {"every": every, "plan": plan, "seed": seed}
@@ -93,32 +102,44 @@ class Refresher:
 
     def step(self, batch: Any) -> Plan:
         """Refresh the plan if that is due, and return the one in force."""
-        if self.plan is None or (self._every and self.steps and self.steps % self._every == 0):
-            self.plan = planning.plan(self._model, self._optimizer, batch, **self._options)
+        is_due = self._every and self.steps and self.steps % self._every == 0 and not self._calls_in_step
+        if self.plan is None or is_due:
+            self.plan = self._new_plan(batch)
             self.refreshes += 1
         if self._applied != (self.plan, stand_ins(self._model)):
             apply(self._model, self.plan, seed=self._seed)
             self._applied = (self.plan, stand_ins(self._model))
-        # Each step starts its own noise, so a resumed run needs no more than the step's number.
+        # Each call on each rank starts its own noise, so a resumed run needs no more than their numbers.
+        call = self.steps * self._accumulation + self._calls_in_step
         for forward in self._applied[1].values():
-            forward.start_step(self.steps)
-        self.steps += 1
+            forward.start_step(call * self._replicas.count + self._replicas.rank)
+        self.steps, self._calls_in_step = divmod(call + 1, self._accumulation)
         return self.plan
+
+    def _new_plan(self, batch: Any) -> Plan:
+        plan = partial(planning.plan, self._model, self._optimizer, batch, **self._options)
+        if self._replicas.count == 1:
+            return plan()
+        return Plan.from_json(self._replicas.from_each(lambda: self._replicas.rank or plan().to_json())[0])
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, to store beside the model's and the optimizer's."""
-        plan = self.plan and self.plan.to_json()
-        return {"format": 1, "steps": self.steps, "refreshes": self.refreshes, "plan": plan}
+        state = {"format": 1, "steps": self.steps, "refreshes": self.refreshes}
+        state |= {"calls_in_step": self._calls_in_step} if self._calls_in_step else {}
+        return state | {"plan": self.plan and self.plan.to_json()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Carry on from a `state_dict`, and apply its plan. It holds no policy: pass that again."""
         if not isinstance(state, dict) or state.get("format") != 1 or "plan" not in state:
             raise WorkbenchError("This is not a Refresher's state of format 1.")
         steps, refreshes = (whole_number(name, state.get(name)) for name in ("steps", "refreshes"))
+        calls = whole_number(
+            "The state's calls_in_step", state.get("calls_in_step", 0), 0, self._accumulation - 1
+        )
         plan = None if state["plan"] is None else Plan.from_json(state["plan"])
         if plan:
             apply(self._model, plan, seed=self._seed, step=steps)
-        self.plan, self.steps, self.refreshes = plan, steps, refreshes
+        self.plan, self.steps, self.refreshes, self._calls_in_step = plan, steps, refreshes, calls
 
 
 class Training(NamedTuple):
@@ -201,6 +222,10 @@ def train(
     if max_grad_norm is not None:
         number("max_grad_norm", max_grad_norm)
     _check_parts(optimizer, batch_at, scheduler, checkpoint is not None)
+    if options.get("accumulation", 1) != 1:
+        raise WorkbenchError(
+            "train takes a step for each batch. To accumulate, use Refresher in your own loop."
+        )
     refresher = Refresher(model, optimizer, fp4_share, loss_fn, **options)
     parts = {
         "model": unwrapped(model),
@@ -210,7 +235,7 @@ def train(
     }
     given = refresher._settings | {"max_grad_norm": max_grad_norm}
     path = None if checkpoint is None else file_path(checkpoint)
-    history = load_checkpoint(path, parts, given, steps) if path else []
+    history = load_checkpoint(path, parts, given, steps, refresher._replicas) if path else []
 
     model.train()
     remaining = range(len(history), steps)
@@ -233,6 +258,6 @@ def train(
             scheduler.step()
         history.append((step, loss.item(), plan.fp4_share, refresher.refreshes > refreshes))
         if path and ((step + 1) % save_every == 0 or step + 1 == steps):
-            save_checkpoint(path, parts, given, history)
+            save_checkpoint(path, parts, given, history, refresher._replicas)
     assert refresher.plan is not None
     return Training(pd.DataFrame(history, columns=["step", "loss", "fp4_share", "refreshed"]), refresher.plan)

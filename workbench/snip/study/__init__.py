@@ -1,6 +1,6 @@
 """What the SNIP notebook is made of: experiments that return runs, `tables` of them, and `figures`."""
 
-from workbench.snip.study import figures, tables
+from workbench.snip.study import figures, resumed_tables, tables
 from workbench.snip.study.claims import scorecard
 from workbench.snip.study.costs import measure_costs
 from workbench.snip.study.experiments import (
@@ -12,6 +12,7 @@ from workbench.snip.study.experiments import (
 )
 from workbench.snip.study.explorer import explorer
 from workbench.snip.study.own_model import check_model, try_model
+from workbench.snip.study.resuming import resume_training
 from workbench.snip.study.setup import prepare
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "figures",
     "measure_costs",
     "prepare",
+    "resume_training",
+    "resumed_tables",
     "scorecard",
     "sweep_budgets",
     "tables",

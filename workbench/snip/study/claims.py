@@ -7,9 +7,10 @@ import pandas as pd
 
 from workbench.core import scorecard as core
 from workbench.core.checks import table_with
-from workbench.core.claims import Ours, Rule, paper_claims, target
+from workbench.core.claims import Ours, Rule, published_claims, target
 from workbench.snip.study import tables
 from workbench.snip.study.costs import FP4_STEP, REFRESH
+from workbench.snip.study.resuming import SHARES
 from workbench.snip.study.setup import PAPER_FORMULAS, RIVALS
 
 _OTHER_SCALE = "it is judged at the paper scale, on SmolLM2-135M and WikiText-2 at 75%"
@@ -19,52 +20,115 @@ Target = tuple[str, Rule, str, Ours]
 def scorecard(
     headline: pd.DataFrame,
     sweep: pd.DataFrame,
-    continued: pd.DataFrame,
+    continued: pd.DataFrame | None,
     scratch: pd.DataFrame,
     correlations: pd.DataFrame,
     costs: pd.DataFrame,
     full_size: bool,
+    resumed: pd.DataFrame | None = None,
 ) -> pd.DataFrame:
-    """From the tables of those names; `continued` and `scratch` are training summaries."""
+    """From the tables of those names. The paper's claims need `resumed`; `continued` decides nothing."""
     for name, table, columns in (
         ("headline", headline, "policy added over_best_rival lowest highest seeds"),
         ("sweep", sweep, "policy budget loss added model"),
-        ("continued", continued, "policy loss added over_snip low high steps unquantised_against_snip"),
         ("scratch", scratch, "policy loss added against_snip model"),
         ("correlations", correlations, "model divergence ours lowest highest paper_formulas"),
         ("costs", costs, "model name median_ms fp32_steps low high peak_gb"),
     ):
         table_with(name, table, columns, "the notebook's cell of that name")
-    headline, continued, scratch = (table.set_index("policy") for table in (headline, continued, scratch))
-    unless = "" if full_size else _OTHER_SCALE
-    figures = _papers_figures(sweep, continued, scratch, costs)
-    claims = paper_claims(__package__, figures, unless)
-    order = "the paper's formulas beat every rival before any training", Rule("at least", 100), "% of cases"
-    targets = [
-        *_quality(headline, continued),
-        *_estimates(correlations),
-        *_costs(costs),
-        (*order, figures["order"]),
+    unless, refresh = "" if full_size else _OTHER_SCALE, costs[costs.name == REFRESH].iloc[-1]
+    figures = {"refresh": Ours(refresh.median_ms / 1e3, note=f"ours is {refresh.model}")}
+    targets = [_before_training(headline.set_index("policy")), *_estimates(correlations), *_costs(costs)]
+    if resumed is not None:
+        table_with(
+            "resumed",
+            resumed,
+            "model policy budget points_lost over_paper last_gain",
+            "resumed_tables.resumed",
+        )
+        figures |= _after_training(resumed) | {"scratch": _from_scratch(scratch.set_index("policy"))}
+        targets[1:1] = _leads(resumed)
+    unjudged = "the run did not resume training" if resumed is None else unless
+    idle = set() if resumed is None else _unable_to_fail(resumed)
+    claims = [
+        claim.judged(
+            figures.get(key, Ours(math.nan)), unjudged or "all-FP4 meets this rule too" * (key in idle)
+        )
+        for key, claim in published_claims(__package__).items()
     ]
     return core.scorecard([*claims, *(target(*each, unless) for each in targets)])
 
 
-def _quality(headline: pd.DataFrame, continued: pd.DataFrame) -> Iterator[Target]:
+def _before_training(headline: pd.DataFrame) -> Target:
     rival, row = headline.added[list(RIVALS)].idxmin(), headline.loc["snip"]
     note = (
-        f"our estimator against {rival}, with the range of {row.seeds} seeds; "
+        f"our estimator against {rival}, before training, with the range of {row.seeds} seeds; "
         f"the recalled formulas give {headline.over_best_rival[PAPER_FORMULAS]:.2f}"
     )
     ours = Ours(row.over_best_rival, row.lowest, row.highest, note=note)
-    yield "loss that SNIP adds, over the best rival's (at most)", Rule("at most", 0.5), "x", ours
-    rivals = continued[continued.index.isin(RIVALS)]
-    row = rivals.loc[rivals.loss.idxmin()]
-    note = (
-        f"{row.name} after {row.steps} steps, with a 95% interval from the lowest end of any rival; "
-        f"evaluated unquantised, its weights against SNIP's: {row.unquantised_against_snip}"
-    )
-    ours = Ours(row.over_snip, rivals.low.min(), row.high, note=note)
-    yield "SNIP's lead over the best rival after continued training (above)", Rule("above", 0), "nats", ours
+    return "loss that SNIP adds, over the best rival's (at most)", Rule("at most", 0.35), "x", ours
+
+
+def _largest(resumed: pd.DataFrame, policy: str) -> pd.DataFrame:
+    """The rows of the largest model that was resumed under the policy."""
+    return resumed[resumed.parameters == resumed[resumed.policy == policy].parameters.max()]
+
+
+def _leads(resumed: pd.DataFrame) -> Iterator[Target]:
+    row = _largest(resumed, "all-fp4").query("policy == 'all-fp4'").iloc[0]
+    note = f"{row.model}, {row.pairs}; it loses {row.points_lost:.2f} points of accuracy"
+    ours = Ours(row.added, row.added_low, row.added_high, note=note)
+    yield "loss that all-FP4 adds to all-FP8's in resumed training (above)", Rule("above", 0), "nats", ours
+    rows = _largest(resumed, "snip")
+    row = rows[rows.policy.isin(RIVALS) & (rows.budget == rows.budget.iloc[0])].sort_values("loss").iloc[0]
+    note = f"over {row.policy} on {row.model} after {row.steps} steps, with a 95% interval over {row.pairs}"
+    ours = Ours(row.over_snip, row.over_snip_low, row.over_snip_high, note=note)
+    yield "SNIP's lead over the best rival after resumed training (above)", Rule("above", 0), "nats", ours
+
+
+def _lost_to_all_fp4(rows: pd.DataFrame) -> float:
+    return float(rows[rows.policy == "all-fp4"].points_lost.iloc[0])
+
+
+def _unable_to_fail(resumed: pd.DataFrame) -> set[str]:
+    """The claims of kept quality that even all-FP4 would meet, on the model that judges them."""
+    judged_on = {"resumed": resumed, "share": resumed[resumed.last_gain.notna()]}
+    rules = published_claims(__package__)
+    return {
+        key
+        for key, rows in judged_on.items()
+        if rules[key].rule.verdict(_lost_to_all_fp4(_largest(rows, "all-fp4"))) != "missed"
+    }
+
+
+def _after_training(resumed: pd.DataFrame) -> dict[str, Ours]:
+    """On the paper's estimator. Quality is next-token accuracy under the plan, against all-FP8's."""
+
+    def points_lost(rows: pd.DataFrame, share: float) -> Ours:
+        found = rows[(rows.policy == PAPER_FORMULAS) & (rows.budget == share)]
+        if found.empty:
+            return Ours(math.nan)
+        row = found.iloc[0]
+        note = f"{row.model}, {row.steps} steps; with the plan taken off, {row.unquantised_points_lost:.2f}"
+        note += f"; all-FP4 loses {_lost_to_all_fp4(rows):.2f}"
+        return Ours(row.points_lost, row.points_lost_low, row.points_lost_high, note=note)
+
+    small = _largest(resumed[resumed.last_gain.notna()], "all-fp4")
+    rivals = small[small.policy.isin(RIVALS) & small.budget.isin(SHARES)]
+    beaten = (100 * (rivals[f"over_paper{end}"] > 0).mean() for end in ("", "_low", "_high"))
+    note = f"{small.model.iloc[0]}: {len(rivals)} cases; the interval is from clearly won to not lost"
+    return {
+        "resumed": points_lost(_largest(resumed, PAPER_FORMULAS), 0.75),
+        "share": points_lost(small, 0.8),
+        "order": Ours(*beaten, note=note),
+    }
+
+
+def _from_scratch(scratch: pd.DataFrame) -> Ours:
+    high = scratch.loc["high"]
+    added_pct = 100 * scratch[["added", "added_low", "added_high"]] / high.loss
+    note = f"{high.model}, {high.steps} steps; all-FP4 adds {added_pct.added['all-fp4']:.1f}%"
+    return Ours(*added_pct.loc[PAPER_FORMULAS], note=note)
 
 
 def _estimates(correlations: pd.DataFrame) -> Iterator[Target]:
@@ -92,27 +156,3 @@ def _costs(costs: pd.DataFrame) -> Iterator[Target]:
         if not math.isnan(row.peak_gb):
             ours = Ours(row.peak_gb, note="the whole process: weights, gradients and moments too")
             yield f"memory of a refresh, {row.model} (under)", Rule("below", 8), "GB", ours
-
-
-def _papers_figures(
-    sweep: pd.DataFrame, continued: pd.DataFrame, scratch: pd.DataFrame, costs: pd.DataFrame
-) -> dict[str, Ours]:
-    def added_pct(summary: pd.DataFrame) -> float:
-        return 100 * summary.added["snip"] / summary.loss["high"]
-
-    losses = sweep.pivot(index="budget", columns="policy", values="loss").loc[[0.75, 0.8]]
-    beaten = losses[list(RIVALS)].gt(losses[PAPER_FORMULAS], axis=0).mean(axis=None)
-    kept = max(sweep.query("policy == 'snip' and added <= 0.01 * (loss - added)").budget, default=0)
-    model, small, all_fp4 = sweep.model[0], scratch.model["snip"], scratch.against_snip["all-fp4"]
-    refresh_s = costs[costs.name == REFRESH].median_ms.iloc[-1] / 1e3
-    return {
-        "order": Ours(100 * beaten, note="the recalled formulas, by held-out loss before any training"),
-        "resumed": Ours(
-            added_pct(continued), note=f"ours is {model}'s loss after {continued.steps['snip']} steps"
-        ),
-        "scratch": Ours(added_pct(scratch), note=f"ours is {small}; all-FP4 against SNIP: {all_fp4}"),
-        "share": Ours(
-            100 * kept, note=f"ours is the largest budget tried that adds under 1% to {model}'s loss"
-        ),
-        "refresh": Ours(refresh_s, note=f"ours is {costs.model.iloc[-1]}"),
-    }

@@ -12,11 +12,12 @@ from workbench.core.checks import table_with
 from workbench.core.progress import progress
 from workbench.snip.estimating.truth import true_divergences
 from workbench.snip.policies import UNIFORM
-from workbench.snip.study.setup import BUDGETED, RIVALS, Setup, check_setup, with_status
+from workbench.snip.study.fast_products import fast_products
+from workbench.snip.study.setup import BUDGETED, PAPER_FORMULAS, RIVALS, Setup, check_setup, with_status
 from workbench.snip.study.workloads import CONTINUING, STATISTICS, TRUTH, Workload
 from workbench.snip.training import Training
 
-_FROM_SCRATCH = ("high", "all-fp8", "all-fp4", "snip", "min-abs-err")
+_FROM_SCRATCH = ("high", "all-fp8", "all-fp4", "snip", PAPER_FORMULAS)
 _ESTIMATORS = ("ours", "paper")
 
 
@@ -108,9 +109,10 @@ def _against_truth(
     names = ours.index[stride // 2 :: stride][:layers]
     batch, others = workload.batch(STATISTICS, seed), [workload.batch(TRUTH, seed, n) for n in range(batches)]
     subject = (workload.model, workload.optimizer, batch)
-    truth = true_divergences(
-        *subject, progress(names, "truth"), list(ours.index), others, seed=setup.seeds[0]
-    )
+    with fast_products(bool(workload.folder)):
+        truth = true_divergences(
+            *subject, progress(names, "truth"), list(ours.index), others, seed=setup.seeds[0]
+        )
     columns = {
         "true_loss": truth.loss,
         "ours_loss": ours.loss_fp4,

@@ -229,3 +229,29 @@ def plot_training(finals: pd.DataFrame, curves: pd.DataFrame) -> Figure:
     figure.legend(loc="outside lower center", ncols=min(6, len(policies)))
     figure.suptitle(f"{finals.model.iloc[0]} on {finals.text.iloc[0]}")
     return figure
+
+
+@styled()
+def plot_resumed(summary: pd.DataFrame) -> Figure:
+    """From `resumed_tables.resumed`: a panel for each model and budget, without failed policies."""
+    table_with("summary", summary, "model policy budget added added_low added_high", "resumed_tables.resumed")
+    shown = summary[summary.added.notna() & (summary.policy != "all-fp8")]
+    looks, panels = _looks(shown.policy.unique()), shown.groupby(["model", "budget"], sort=False)
+    figure, names = new_figure(2 + 1.7 * panels.ngroups, 1.3 + 0.24 * len(looks)), list(looks)
+    for axes, ((model, budget), rows) in zip(
+        figure.subplots(1, panels.ngroups, sharey=True, squeeze=False)[0], panels, strict=True
+    ):
+        for row in rows.itertuples():
+            look, height = looks[row.policy], names.index(row.policy)
+            axes.hlines(height, row.added_low, row.added_high, color=look["color"])
+            axes.plot(row.added, height, look["marker"], color=look["color"], markersize=5)
+        axes.axvline(0, color=GREY, linewidth=1, zorder=0)
+        axes.set_yticks(range(len(names)), [look["label"] for look in looks.values()])
+        axes.set(
+            title=f"{model}\n{budget:.0%} FP4, {rows.steps.iloc[0]} steps", ylim=(len(names) - 0.5, -0.5)
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(3))
+    figure.supxlabel(
+        "held-out loss over all-FP8's after resumed training, in nats (95% intervals)", fontsize=9
+    )
+    return figure

@@ -4,14 +4,12 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from workbench.snip.study.setup import PAPER_FORMULAS, RIVALS
-
 
 def headline(tables: Mapping[str, pd.DataFrame]) -> str:
-    rows = tables["headline"].set_index("policy")
-    ours, rival = rows.loc["snip"], rows.added[list(RIVALS)].idxmin()
+    row = tables["by_size"].iloc[-1]
     return (
-        f"With {ours.fp4_share:.0%} of {ours.model}'s linear FLOPs in emulated FP4, and before any training, "
-        f"our plan adds {ours.added:.2f} nats of loss. The paper's method, as we understand it, adds "
-        f"{rows.added[PAPER_FORMULAS]:.2f}. The best simple heuristic ({rival}) adds {rows.added[rival]:.2f}."
+        f"With {row.budget:.0%} of {row.model}'s linear FLOPs in emulated FP4, and after {row.steps} steps "
+        f"of training, our plan adds {row.snip:.2f} nats to the loss of all-FP8. The paper's method, as we "
+        f"understand it, adds {row.snip_paper:.2f}. The best simple heuristic ({row.rival}) adds "
+        f"{row.best_rival:.2f}."
     )

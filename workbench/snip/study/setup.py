@@ -44,6 +44,12 @@ class Scale:
     sampled_truth: tuple[int, int]  # a pretrained model's layers, and batches
     timed_width: int
     rounds: int
+    resumed_widths: tuple[int, ...]  # of the small Llamas that are trained to a plateau, and resumed
+    plateau_steps: int
+    resumed_steps: int
+    resumed_windows: int  # held out
+    trial_steps: int  # of a pretrained model under each rival
+    pretrained_steps: int
 
 
 _SHARES = (0, 0.25, 0.5, 0.75, 0.8, 0.9, 1)
@@ -62,6 +68,12 @@ SCALES = {
         sampled_truth=(4, 1),
         timed_width=32,
         rounds=1,
+        resumed_widths=(32,),
+        plateau_steps=10,
+        resumed_steps=1,
+        resumed_windows=4,
+        trial_steps=1,
+        pretrained_steps=2,
     ),
     "quick": Scale(
         seeds=3,
@@ -77,6 +89,12 @@ SCALES = {
         sampled_truth=(7, 2),
         timed_width=256,
         rounds=7,
+        resumed_widths=(32, 64),
+        plateau_steps=300,
+        resumed_steps=10,
+        resumed_windows=32,
+        trial_steps=2,
+        pretrained_steps=10,
     ),
     "paper": Scale(
         seeds=3,
@@ -92,6 +110,12 @@ SCALES = {
         sampled_truth=(21, 16),
         timed_width=256,
         rounds=11,
+        resumed_widths=(32, 64, 128),
+        plateau_steps=2000,
+        resumed_steps=100,
+        resumed_windows=128,
+        trial_steps=6,
+        pretrained_steps=100,
     ),
 }
 
@@ -145,10 +169,11 @@ class Setup:
     def from_scratch(self, policy: str, seed: int) -> tuple[Workload, Training]:
         if (policy, seed) not in self._trained:
             sizes = (self.scale.width, self.scale.blocks, self.scale.scratch_steps)
-            trained = workloads.from_scratch(
-                self.scratch_text, *sizes, seed, self.policy(policy), self.fp4_share
+            options: dict[str, Any] = {"estimator": "paper"} if policy == PAPER_FORMULAS else {}
+            chosen = "snip" if options else policy
+            self._trained[policy, seed] = workloads.from_scratch(
+                self.scratch_text, *sizes, seed, self.policy(chosen), self.fp4_share, **options
             )
-            self._trained[policy, seed] = trained
         return self._trained[policy, seed]
 
     def sensitivity(self, seed: int | None = None, estimator: str = "ours") -> snip.Sensitivity:

@@ -154,7 +154,7 @@ def training_summary(finals: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for policy in finals.policy.unique():
         row = {"policy": policy, "loss": loss[policy].mean(), "spread": loss[policy].std()}
-        row["added"] = (loss[policy] - loss["high"]).mean()
+        row |= zip(("added", "added_low", "added_high"), paired(loss[policy] - loss["high"]), strict=False)
         if policy != "snip":
             row |= zip(
                 ("over_snip", "low", "high", "against_snip"), paired(loss[policy] - loss["snip"]), strict=True

@@ -24,6 +24,10 @@ class Text:
     training: str
     held_out: str
 
+    @property
+    def digest(self) -> str:
+        return provenance.hash_of([self.training, self.held_out])
+
 
 def _split(name: str, input: str, text: str) -> Text:
     cut = len(text) * 9 // 10

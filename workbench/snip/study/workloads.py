@@ -21,6 +21,7 @@ from workbench.snip.emulation import installed, quantized_forwards
 from workbench.snip.losses import loss_of
 from workbench.snip.policies import UNIFORM, Policy
 from workbench.snip.sandbox import sandboxed
+from workbench.snip.study.fast_products import fast_products
 from workbench.snip.study.texts import Text, windows
 from workbench.snip.training import Training
 
@@ -48,6 +49,7 @@ class Workload:
     shape: tuple[int, int]  # of a batch: sequences, tokens
     held_out_windows: int
     folder: str = ""  # of a pretrained model
+    digest: str = ""  # of its weights
 
     @property
     def labels(self) -> dict[str, str]:
@@ -60,7 +62,8 @@ class Workload:
         """Nats a token, with the forward products quantised as `plan` says. The seed picks the windows."""
         ids = windows(self.held_out_ids, self.held_out_windows, self.shape[1], HELD_OUT, seed)
         parts = ids.split(max(1, _EVALUATED_TOKENS_AT_ONCE // self.shape[1]))
-        return sum(len(part) * loss_under(self.model, plan, part) for part in parts) / len(ids)
+        with fast_products(bool(self.folder)):
+            return sum(len(part) * loss_under(self.model, plan, part) for part in parts) / len(ids)
 
     def copy(self) -> "Workload":
         model, optimizer = copy.deepcopy((self.model, self.optimizer))
@@ -90,22 +93,36 @@ def loss_under(model: nn.Module, plan: snip.Plan | None, batch: Any, loss_fn: An
         return loss_of(model, batch, loss_fn).item()
 
 
-def from_scratch(
-    text: Text, width: int, blocks: int, steps: int, seed: int, policy: Policy, fp4_share: float
-) -> tuple[Workload, Training]:
-    """A byte-level Llama trained under `policy`, with five plans on the way."""
+def small_llama(text: Text, width: int, blocks: int, seed: int) -> Workload:
+    """Byte-level, and not yet trained."""
     model = SmallLlama(width, blocks, seed)
     name = f"Llama, {sum(p.numel() for p in model.parameters()) / 1e6:.2f}M"
     training, held_out = (torch.tensor(list(part.encode())) for part in (text.training, text.held_out))
-    workload = Workload(
-        name, text, model, adamw(model, _SCRATCH_RATE), training, held_out, (8, 64), width // 2
+    return Workload(name, text, model, adamw(model, _SCRATCH_RATE), training, held_out, (8, 64), width // 2)
+
+
+def cosine_schedule(workload: Workload, steps: int) -> torch.optim.lr_scheduler.LambdaLR:
+    """Up over the first tenth of the steps, and down to a tenth of the rate."""
+    return torch.optim.lr_scheduler.LambdaLR(
+        workload.optimizer,
+        lambda step: min(1, 10 * (step + 1) / steps) * (0.55 + 0.45 * math.cos(math.pi * step / steps)),
     )
 
-    def warm_up_then_cosine(step: int) -> float:
-        return min(1, 10 * (step + 1) / steps) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
-    scheduler = torch.optim.lr_scheduler.LambdaLR(workload.optimizer, warm_up_then_cosine)
-    request: dict[str, Any] = {"fp4_share": fp4_share, "policy": policy}
+def from_scratch(
+    text: Text,
+    width: int,
+    blocks: int,
+    steps: int,
+    seed: int,
+    policy: Policy,
+    fp4_share: float,
+    **options: Any,
+) -> tuple[Workload, Training]:
+    """A small Llama trained under `policy`, with five plans on the way."""
+    workload = small_llama(text, width, blocks, seed)
+    scheduler = cosine_schedule(workload, steps)
+    request: dict[str, Any] = {"fp4_share": fp4_share, "policy": policy, **options}
     every = None if isinstance(policy, str) and policy in UNIFORM else max(10, steps // 5)
     return workload, workload.train(TRAINING, seed, steps, scheduler=scheduler, every=every, **request)
 
@@ -126,7 +143,8 @@ def pretrained(
     """A Hugging Face model. It comes with no AdamW moments, so steps of size zero gather some."""
     folder = model_folder(name_or_folder)
     model, name = load_causal_lm(folder), Path(name_or_folder).name
-    provenance.note_data(name, provenance.hash_of(sorted(map(sha256_of, folder.glob("*.safetensors")))))
+    digest = provenance.hash_of(sorted(map(sha256_of, folder.glob("*.safetensors"))))
+    provenance.note_data(name, digest)
     try:
         tokenizer = require("transformers", "snip").AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False
@@ -140,7 +158,7 @@ def pretrained(
     optimizer, (count, length) = adamw(model, 0.0), PRETRAINED_SHAPE
     shape = (count, min(length, getattr(model.config, "max_position_embeddings", length)))
     workload = Workload(
-        name, text, model, optimizer, training, held_out, shape, held_out_windows, str(folder)
+        name, text, model, optimizer, training, held_out, shape, held_out_windows, str(folder), digest
     )
     for step in progress(range(warm_up_steps), "AdamW's moments"):
         loss_of(model, workload.batch(TRAINING, seed, step)).backward()
