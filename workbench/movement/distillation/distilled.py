@@ -130,13 +130,15 @@ def distill(
         ranks: how many (by default 2, or as many as torchrun started), or a `Ranks` to share.
         per_class: the samples to keep of each class, over all ranks; by default 10.
         time_budget_s: instead, as many as each rank can receive and train on once in this time.
-        method: "random", "herding", "kmeans", "matching" (of distributions) or "kernel" (ridge regression).
+        method: "random", "herding", "kmeans", "matching" (of distributions), "kernel" (ridge regression),
+            or "gradient" (gradient matching, which is far slower).
             Or your own `method(classes, counts, steps, seed)`. It gets a tensor of samples for each class, in
             the order of the labels, and returns a tensor of `counts[i]` samples for each.
         model: the one whose speed on each rank is measured.
         profiles: a `RankProfile` for each rank, if they are not to be measured.
-        steps: of optimisation, for "matching", "kernel" or your own method.
+        steps: of optimisation, for "matching", "kernel", "gradient" or your own method.
         network: makes the untrained networks whose outputs "matching" compares; by default one ReLU layer.
+            For "gradient" they score the classes; by default a ConvNet for images, and else an MLP.
         seed: for the method's random choices.
 
     Returns:
@@ -158,7 +160,9 @@ def distill(
     y = y.long() if torch.equal(y, y.long()) else y  # as np.loadtxt gives them
     if y.is_floating_point() or y.dim() != 1 or y.min() < 0:
         raise WorkbenchError("The labels must be one class number, 0 or more, for each sample.")
-    shrink = method if callable(method) else methods.METHODS[one_of("method", method, methods.METHODS)]
+    shrink = (
+        method if callable(method) else methods.EVERY_METHOD[one_of("method", method, methods.EVERY_METHOD)]
+    )
     if not (x.is_floating_point() or callable(method) or method in methods.SELECTING):
         raise WorkbenchError(
             f"{method} makes new samples, which {x.dtype} cannot hold. Use floats, or herding."
@@ -167,8 +171,8 @@ def distill(
         raise WorkbenchError("network must be a function that makes a new, untrained module.")
     if per_class is not None and time_budget_s is not None:
         raise WorkbenchError("Give per_class or time_budget_s, not both.")
-    if method == "matching":
-        shrink = partial(methods.distribution_matching, network=network)
+    if method in ("matching", "gradient"):
+        shrink = partial(shrink, network=network)  # type: ignore[call-arg]
     profiles = None if profiles is None else listed("profiles", profiles)
     count = len(profiles) if profiles and ranks is None else rank_count(ranks)
     if profiles is not None and [type(one) for one in profiles] != [RankProfile] * count:

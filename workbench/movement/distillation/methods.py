@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from workbench.core.errors import WorkbenchError, first_line
 from workbench.core.rivals import WrongAnswerError
+from workbench.movement.distillation.gradient_matching import gradient_matching
 
 Classes = Sequence[torch.Tensor]
 Method = Callable[[Classes, Sequence[int], int, int], Sequence[Any]]
@@ -142,6 +143,7 @@ METHODS: dict[str, Method] = {
     "matching": distribution_matching,
     "kernel": kernel_regression,
 }
+EVERY_METHOD = METHODS | {"gradient": gradient_matching}  # too slow to stand in the tables of the others
 SELECTING = ("random", "herding")  # the others make new samples
 
 

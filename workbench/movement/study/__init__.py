@@ -1,6 +1,6 @@
 """What the data-movement notebook is made of."""
 
-from workbench.movement.study import distilling, figures, splitting
+from workbench.movement.study import distilling, figures, splitting, whole_set
 from workbench.movement.study.claims import scorecard
 from workbench.movement.study.explorer import explorer, plot_pruning
 from workbench.movement.study.setup import prepare
@@ -15,4 +15,5 @@ __all__ = [
     "prepare",
     "scorecard",
     "splitting",
+    "whole_set",
 ]

@@ -8,10 +8,13 @@ from workbench.core import scorecard as core
 from workbench.core.checks import table_with
 from workbench.core.claims import Ours, Rule, paper_claims, target
 from workbench.core.scorecard import Claim
+from workbench.movement.study.condensing import MATCHED, PAPER_ITERATIONS, RANDOM
+from workbench.movement.study.digits import ALL_MNIST, MNIST
 from workbench.movement.study.distilling import HEADLINE_BUDGET
 from workbench.movement.study.rival_rows import with_marks
-from workbench.movement.study.setup import MNIST, Setup
+from workbench.movement.study.setup import Setup
 from workbench.movement.study.splitting import DTENSOR, HEADLINE_RANKS, KEEP, pruned_name
+from workbench.movement.study.whole_set import with_interval
 from workbench.ranks.claims import byte_target
 
 Tables = Mapping[str, pd.DataFrame]
@@ -71,16 +74,42 @@ def _targets(setup: Setup, tables: Tables) -> Iterator[Claim]:
 
 
 def _papers_figures(tables: Tables) -> dict[str, Ours]:
-    syncs = tables["scalednn"].set_index("sync")
-    return {
-        "digits": Ours(tables["distillation"].query(f"per_class == {HEADLINE_BUDGET}").accuracy.max()),
-        "packed_accuracy": Ours(syncs.accuracy["broadcast"] - syncs.accuracy["packed"]),
-        "packed_time": Ours(100 * (1 - 1 / syncs.speedup["packed"])),
-    }
+    figures = {"packed_time": Ours(100 * (1 - 1 / tables["scalednn"].set_index("sync").speedup["packed"]))}
+    if "condensed" in tables:
+        last, control = (
+            tables["condensed"].set_index("samples").loc[[each]].iloc[-1] for each in (MATCHED, RANDOM)
+        )
+        note = (
+            f"{last.iterations} of the paper's {PAPER_ITERATIONS:,} iterations, each shorter, on networks "
+            f"{last.matched_width} wide; tested on one {last.tested_width} wide, where random digits give "
+            f"{control.accuracy:.1f}%"
+        )
+        figures["digits"] = Ours(last.accuracy, note=note)
+    if "packed_cnn" in tables:
+        runs = tables["packed_cnn"]
+        note = f"a small CNN at {runs.broadcast.mean():.1f}% on MNIST, {len(runs)} seeds; ours rounds"
+        figures["packed_accuracy"] = Ours(*with_interval(runs.points_lost), note=note)
+    return figures
+
+
+def _over_the_control(equal_accuracy: pd.DataFrame, unless: str) -> Claim:
+    row = equal_accuracy.set_index("method").loc["assigned"]
+    note = f"from {row.from_accuracy:.1f}% to {row.to_accuracy:.1f}%, with the range of {row.seeds} seeds"
+    ours = Ours(row.times_fewer_bytes, row.lowest, row.highest, note=note)
+    return target(
+        "The assignment over a random split, at equal accuracy", Rule("at least", 1.5), "x less", ours, unless
+    )
 
 
 def scorecard(setup: Setup, **tables: pd.DataFrame) -> pd.DataFrame:
-    """From `distillation`, `scalednn`, `ddp`, `bytes` and `partitioning`, leaving out rivals' rows."""
+    """From `distillation`, `scalednn`, `ddp`, `bytes` and `partitioning`, leaving out rivals' rows.
+
+    What is judged on all of MNIST needs `condensed`, `packed_cnn` and `over_control` too.
+    """
     for name, columns in _NEEDED.items():
         tables[name] = with_marks(table_with(name, tables.get(name), columns)).query("not is_rival")
-    return core.scorecard([*paper_claims(__package__, _papers_figures(tables)), *_targets(setup, tables)])
+    is_full = setup.scale_name == "paper" and "condensed" in tables and setup.all_digits.name == ALL_MNIST
+    unless = "" if is_full else "it is judged at the paper scale, on all of MNIST"
+    claims = paper_claims(__package__, _papers_figures(tables), unless)
+    claims += [_over_the_control(tables["over_control"], unless)] if "over_control" in tables else []
+    return core.scorecard([*claims, *_targets(setup, tables)])

@@ -6,19 +6,21 @@ from typing import Any
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.core.checks import table_with, whole_number
+from workbench.core.claims import published_claims
 from workbench.core.rivals import Rivals, attempt, load_rivals
 from workbench.core.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, new_figure, styled
 from workbench.movement import RankProfile, distill
+from workbench.movement.study.condensing import MATCHED, PAPER_ITERATIONS
 from workbench.movement.study.distilling import HEADLINE_BUDGET
 from workbench.movement.study.rival_rows import with_marks
 from workbench.movement.study.setup import ALL_DATA
 from workbench.movement.study.splitting import ALL_GATHER, DTENSOR, HEADLINE_RANKS
 from workbench.ranks.figures import colours_of, failures_of, plot_traffic
 
-__all__ = ["draw_methods", "plot_costs", "plot_partitions", "plot_traffic"]
+__all__ = ["draw_methods", "plot_condensed", "plot_costs", "plot_partitions", "plot_sweep", "plot_traffic"]
 
 _COLOURS = {
     "random": GREY,
@@ -131,4 +133,45 @@ def plot_partitions(table: pd.DataFrame) -> Figure:
     lost.axvline(0, color="black", linewidth=0.8)
     lost.axvline(1, color=RED, linestyle=":", linewidth=1)
     lost.set(xlabel="points lost (1 allowed)")
+    return figure
+
+
+@styled()
+def plot_condensed(table: pd.DataFrame) -> Figure:
+    """From `whole_set.condensed`, beside the published accuracy."""
+    table_with("table", table, "samples iterations tested_width accuracy", "whole_set.condensed")
+    figure = new_figure(7.5, 3.4)
+    axes = figure.subplots()
+    for (width, rows), colour in zip(table.groupby("tested_width"), (BLUE, ORANGE), strict=False):
+        matched, control = rows[rows.samples == MATCHED], rows.accuracy[rows.samples != MATCHED].mean()
+        axes.plot(
+            matched.iterations, matched.accuracy, "o-", color=colour, label=f"condensed, tested {width} wide"
+        )
+        axes.axhline(control, color=colour, linestyle=":", label=f"random digits, tested {width} wide")
+    published = published_claims(__package__)["digits"].rule.value
+    axes.plot(PAPER_ITERATIONS, published, "D", color=GREY, label="published")
+    axes.set(xlabel="iterations of gradient matching", ylabel="test accuracy (%)", title=table.data.iloc[0])
+    _log_x(axes)
+    figure.legend(loc="outside right center")
+    return figure
+
+
+@styled()
+def plot_sweep(sweep: pd.DataFrame) -> Figure:
+    """From `whole_set.pruning_sweep`: the mean over seeds, in a band from the lowest to the highest."""
+    table_with("sweep", sweep, "method keep bytes_per_sample accuracy", "whole_set.pruning_sweep")
+    figure, working = new_figure(7, 3.4), sweep.dropna(subset="accuracy")
+    axes = figure.subplots()
+    for method, colour in colours_of(working.method, {"assigned": BLUE, "random": GREY}).items():
+        shares = working[working.method == method].groupby("keep")
+        sent = shares.bytes_per_sample.mean()
+        axes.plot(sent, shares.accuracy.mean(), "o-", color=colour, label=method)
+        axes.fill_between(
+            sent, shares.accuracy.min(), shares.accuracy.max(), color=colour, alpha=0.15, linewidth=0
+        )
+    axes.set(xlabel=f"bytes between {HEADLINE_RANKS} ranks, for a sample", ylabel="test accuracy (%)")
+    axes.set_title(sweep.data.iloc[0])
+    _log_x(axes)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.legend()
     return figure

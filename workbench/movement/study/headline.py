@@ -4,15 +4,13 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from workbench.movement.study.splitting import HEADLINE_RANKS, KEEP, pruned_name
+from workbench.movement.study.splitting import HEADLINE_RANKS
 
 
 def headline(tables: Mapping[str, pd.DataFrame]) -> str:
-    rows = tables["partitioning"].query(f"model == 'MLP' and ranks == {HEADLINE_RANKS}").set_index("method")
-    ours, control = rows.loc[pruned_name(KEEP)], rows.loc[pruned_name(KEEP).replace("assigned", "random")]
+    row = tables["headline"].set_index("method").loc["assigned"]
     return (
-        f"A pruned MLP on {HEADLINE_RANKS} ranks sends {ours.times_less:.1f}x fewer bytes than all-gather, "
-        f"at {ours.accuracy:.1f}% accuracy. The control, a random split with as much pruning, "
-        "sends "
-        f"{control.times_less:.1f}x fewer, at {control.accuracy:.1f}%."
+        f"For a pruned MLP on {HEADLINE_RANKS} ranks and all of MNIST, at equal accuracy, the control, "
+        f"a random split, sends {row.times_fewer_bytes:.2f}x the bytes of our assignment "
+        f"({row.lowest:.2f}x to {row.highest:.2f}x over the seeds)."
     )

@@ -17,6 +17,7 @@ from workbench.core.agreement import relative_error, snapshot
 from workbench.core.checks import as_annotated, number
 from workbench.core.progress import progress
 from workbench.core.rivals import OK
+from workbench.core.threads import torch_threads
 from workbench.core.timing import compare
 from workbench.movement import partition
 from workbench.movement.partitioning import hypergraph, oracles
@@ -26,7 +27,7 @@ from workbench.movement.study.setup import FINE_TUNING_SEED_OFFSET, OURS, UNSPLI
 from workbench.ranks.dtensor import TensorParallel
 
 KEEP, HEADLINE_RANKS = 0.08, 4
-_LEARNING_RATE = 5e-3  # for dense and pruned models alike
+LEARNING_RATE = 5e-3  # for dense and pruned models alike
 ALL_GATHER, SPARSE = "all-gather", "MLP, 90% of weights pruned"
 DTENSOR = {"DTensor, column then row": "column", "DTensor, row then column": "row"}
 
@@ -47,7 +48,7 @@ class Trained:
 
 
 def _tuned(setup: Setup, model: nn.Module, seed: int, **options: Any) -> SplitModel:
-    options |= {"steps": setup.scale.fit_steps, "learning_rate": _LEARNING_RATE, "seed": seed}
+    options |= {"steps": setup.scale.fit_steps, "learning_rate": LEARNING_RATE, "seed": seed}
     return partition(model, setup.digits.inputs, setup.digits.labels, **options).eval()
 
 
@@ -217,18 +218,17 @@ def times(
     setup: Setup, models: Sequence[Trained], splits: Mapping[tuple[int, str], SplitModel]
 ) -> pd.DataFrame:
     """A forward pass of the test digits on two ranks, from the host's inputs to the host's outputs."""
-    dense, inputs, threads = models[0].dense, setup.digits.test_inputs, torch.get_num_threads()
+    dense, inputs = models[0].dense, setup.digits.test_inputs
     ours: dict[str, Any] = {method: split for (count, method), split in splits.items() if count == 2}
     dtensors: dict[str, Any] = {
         method: TensorParallel(dense, setup.ranks(2), first) for method, first in DTENSOR.items()
     }
     calls = {name: partial(one, inputs) for name, one in {**ours, **dtensors, UNSPLIT: dense}.items()}
     rivals = [pruned_name(KEEP, name) for name in setup.partition_rivals]
-    torch.set_num_threads(1)
     try:
-        table = compare(calls, rounds=setup.scale.rounds, check=False, may_fail=rivals)
+        with torch_threads(1):
+            table = compare(calls, rounds=setup.scale.rounds, check=False, may_fail=rivals)
     finally:
-        torch.set_num_threads(threads)
         for one in (*ours.values(), *dtensors.values()):
             one.close()
     table = table.assign(is_rival=table.name.isin(rivals), status=table.get("status", OK))
