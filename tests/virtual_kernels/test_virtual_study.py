@@ -56,7 +56,7 @@ def virtual(run):
     }
 
 
-@pytest.mark.parametrize("name", ["speed", "slow_rank", "dtensor", "own_model"])
+@pytest.mark.parametrize("name", ["headline", "slow_rank", "dtensor", "own_model"])
 def test_rivals_enter_the_tables_and_bad_ones_are_marked(run, virtual, name):
     rows = run.tables[name].query("is_rival")
     statuses = set(zip(rows.name, rows.status.str.partition(":")[0], strict=True))
@@ -66,14 +66,21 @@ def test_rivals_enter_the_tables_and_bad_ones_are_marked(run, virtual, name):
 
 def test_rivals_enter_the_figures_and_change_no_verdict(run, virtual):
     for axes in (
-        figures.plot_speed(run.tables["speed"]).axes[0],
+        figures.plot_speed(run.tables["headline"]).axes[0],
         figures.plot_slow_rank(run.tables["slow_rank"]).axes[0],
     ):
         assert "by_batch" in [one.get_text() for one in axes.get_legend().texts]
         assert {one.get_text() for one in axes.texts} == {"no_cut: failed", "bad_axis: wrong"}
-    setup, names = study.prepare("smoke"), ("speed", "slow_rank", "correctness")
+    setup, names = study.prepare("smoke"), ("headline", "slow_rank", "correctness")
     cards = (study.scorecard(setup, *(found[name] for name in names)) for found in (run.tables, virtual))
     pd.testing.assert_frame_equal(*cards)
+
+
+def test_the_ranks_stand_against_the_fastest_of_two_threads_and_dtensor(virtual):
+    rows = virtual["headline"].query("workload == 'MLP of width 128, batch 8'").set_index("name")
+    rivals = rows.median_ms[["eager, 2 threads", "DTensor, by batch", "DTensor, column then row"]]
+    assert set(rows.best_rival) == {rivals.idxmin()} and rivals.notna().all()
+    assert list(rows.over_best_rival) == pytest.approx(list(rivals.min() / rows.median_ms))
 
 
 def test_a_rivals_ranks_are_slowed_alike_and_fail_alone(two):
@@ -127,7 +134,7 @@ def test_the_runtime_is_right_wherever_it_is_timed(virtual):
     assert (
         max(
             virtual[name].error.max()
-            for name in ("speed", "slow_rank", "correctness", "dtensor", "own_model")
+            for name in ("headline", "slow_rank", "correctness", "dtensor", "own_model")
         )
         < 1e-4
     )
@@ -151,18 +158,23 @@ def test_a_plan_is_described_by_its_shares_even_if_one_rank_takes_far_longer(two
 
 def test_a_target_can_be_met_and_missed():
     models = [SimpleNamespace(name=name) for name in "ab"]
-    setup = SimpleNamespace(scale_name="paper", has_transformers=True, models=models, kernels=[])
+    setup = SimpleNamespace(scale_name="paper", has_transformers=True, models=models, kernels=[], mlps=[])
     common = {"workload": ["a", "b"], "low": math.nan, "high": math.nan}
-    speed = pd.DataFrame({**common, "name": "2 ranks", "speedup": 1.9, "over_one_rank": [1.7, 1.5]})
+    speed = pd.DataFrame({**common, "name": "2 ranks", "speedup": 1.9, "over_best_rival": [1.1, 0.9]})
+    speed = speed.assign(
+        over_one_rank=[1.5, 1.7], best_low=math.nan, best_high=math.nan, best_rival="DTensor, by batch"
+    )
     slow = pd.DataFrame(
         {**common, "name": "dynamic", "slowing": "spinning", "speedup": [1.29, 1.31], "measured_speed": 0.5}
     )
     counts = pd.DataFrame(
         {"ranks": [2, 4, 8], "predicted_bytes": 100, "sent_bytes": [100, 100, 102], "error": 0}
     )
-    assert claims.scorecard(setup, speed, slow, counts).verdict.tolist()[1:6] == [
+    assert claims.scorecard(setup, speed, slow, counts).verdict.tolist()[1:8] == [
         "met",
         "missed",
+        "missed",
+        "met",
         "missed",
         "met",
         "missed",

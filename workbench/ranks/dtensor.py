@@ -1,4 +1,4 @@
-"""The dense baseline: torch's own tensor parallelism, on a `Sequential` of Linear layers and activations."""
+"""Rivals made of torch's DTensor: tensor parallelism for a `Sequential` of Linear layers, and by batch."""
 
 import math
 import secrets
@@ -83,6 +83,52 @@ class TensorParallel:
             "sent_bytes": sum(sent) if self._pool.backend == "gloo" else math.nan,
         }
         return outputs[0] if self._ends_whole else torch.cat(outputs, 1)
+
+    def close(self) -> None:
+        self._pool.forget(self._name)
+
+
+def _replicate(rank: Rank, name: str, model: nn.Module) -> None:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    rank.state[name] = {
+        "model": model.to(rank.device),
+        "mesh": DeviceMesh.from_group(rank.group, rank.device.type),
+    }
+
+
+@torch.no_grad()
+def _forward_by_batch(rank: Rank, name: str, part: torch.Tensor) -> list[torch.Tensor]:
+    """By `local_map`, as DTensor's own rules cost time, and fail on some convolutions and attention."""
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor.experimental import local_map
+
+    state, part = rank.state[name], part.to(rank.device)
+
+    def tensors(inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        leaves = torch.utils._pytree.tree_leaves(state["model"](inputs))
+        return tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+    if "outputs" not in state:
+        state["outputs"] = len(tensors(part))
+    mapped = local_map(tensors, out_placements=([Shard(0)],) * state["outputs"])
+    return [
+        one.to_local() for one in mapped(DTensor.from_local(part, state["mesh"], [Shard(0)], run_check=False))
+    ]
+
+
+class BatchParallel:
+    """Any model, with its weights replicated and its batch sharded, which the ranks must divide."""
+
+    def __init__(self, model: nn.Module, pool: Ranks) -> None:
+        self._pool, self._name = pool, f"dtensor {secrets.token_hex(8)}"
+        pool.run(_replicate, self._name, model)
+
+    def __call__(self, inputs: torch.Tensor) -> list[torch.Tensor]:
+        """The tensors of the model's result."""
+        arguments = {rank: (self._name, part) for rank, part in enumerate(inputs.chunk(self._pool.count))}
+        by_rank = [tensors for _, tensors in sorted(self._pool.scatter(_forward_by_batch, arguments).items())]
+        return [torch.cat(parts) for parts in zip(*by_rank, strict=True)]
 
     def close(self) -> None:
         self._pool.forget(self._name)

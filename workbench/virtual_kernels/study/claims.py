@@ -22,6 +22,9 @@ def _claims(
     models = [workload.name for workload in setup.models]
     mean = Ours(ours.speedup[models].mean(), note="the mean of two whole models")
     yield from paper_claims(__package__, {"speedup": mean})
+    for row in ours.loc[[*models, *(workload.name for workload in setup.mlps)]].itertuples():
+        speedup = Ours(row.over_best_rival, row.best_low, row.best_high, note=f"against {row.best_rival}")
+        yield target(f"{row.Index}: 2 ranks over the best rival", Rule("at least", 1), "x", speedup, unless)
     for row in ours.loc[models].itertuples():
         fails = "" if row.over_one_rank >= 1.6 else "it must reach the target over one rank too"
         note = f"{row.over_one_rank:.3g}x over the runtime on one rank"
@@ -45,7 +48,7 @@ def scorecard(
     setup: Setup, speed: pd.DataFrame, slow_rank: pd.DataFrame, correctness: pd.DataFrame
 ) -> pd.DataFrame:
     """The paper's claim, then our targets. Rivals' rows count for neither."""
-    table_with("speed", speed, "workload name speedup over_one_rank")
+    table_with("speed", speed, "workload name speedup over_one_rank over_best_rival")
     table_with("slow_rank", slow_rank, "workload name slowing speedup measured_speed")
     table_with("correctness", correctness, "ranks predicted_bytes sent_bytes error")
     return core.scorecard(_claims(setup, speed, slow_rank, correctness))

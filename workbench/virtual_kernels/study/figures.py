@@ -58,12 +58,15 @@ def _bars(axes: Any, table: pd.DataFrame, groups: pd.Series, baseline: str, targ
 
 @styled()
 def plot_speed(speed: pd.DataFrame) -> Figure:
-    """Each method's speed-up over one thread, by workload."""
+    """Each method's speed-up over the better of torch's own two threads and DTensor, by workload."""
     table_with("speed", speed, "workload name speedup low high")
+    over = "the better of torch's two threads and DTensor" if "over_best_rival" in speed else ONE_THREAD
+    if "over_best_rival" in speed:  # a stored run may not have it
+        speed = speed.assign(speedup=speed.over_best_rival, low=speed.best_low, high=speed.best_high)
     figure = new_figure(8, 1.2 + 0.14 * len(speed))
     axes = figure.subplots()
-    _bars(axes, speed, speed.workload, ONE_THREAD, 1.6)
-    axes.set(xlabel=f"speed-up over {ONE_THREAD} (measured; 95% intervals)", title="Two one-thread ranks")
+    _bars(axes, speed, speed.workload, ONE_THREAD, 1)
+    axes.set(xlabel=f"speed-up over {over} (measured; 95% intervals)", title="Two one-thread ranks")
     return figure
 
 

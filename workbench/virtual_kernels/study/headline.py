@@ -6,7 +6,6 @@ import pandas as pd
 
 
 def headline(tables: Mapping[str, pd.DataFrame]) -> str:
-    times = tables["speed"].pivot_table("median_ms", "workload", "name", sort=False)
-    ratios = times["eager, 2 threads"] / times["2 ranks"]
-    each = "; ".join(f"{ratio:.2f}x on {name}" for name, ratio in ratios.items())
-    return f"The speed of two CPU ranks over that of the strongest rival, torch's own two threads: {each}."
+    ours = tables["headline"].query("name == '2 ranks'")
+    each = "; ".join(f"{row.over_best_rival:.2f}x on {row.workload}" for row in ours.itertuples())
+    return f"The speed of two CPU ranks over the better of torch's own two threads and DTensor: {each}."

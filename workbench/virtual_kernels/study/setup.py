@@ -20,7 +20,9 @@ from workbench.virtual_kernels.sharing import Method
 
 ONE_THREAD, TWO_THREADS, ONE_RANK, TWO_RANKS = "eager, 1 thread", "eager, 2 threads", "1 rank", "2 ranks"
 EVEN, DYNAMIC, ALONE = "even", "dynamic", "one rank"
-_TAKEN = (ONE_THREAD, TWO_THREADS, ONE_RANK, TWO_RANKS, EVEN, DYNAMIC, ALONE, "auto", "DTensor")
+DTENSOR_BATCH, DTENSOR_COLUMN = "DTensor, by batch", "DTensor, column then row"
+STOCK_RIVALS = (TWO_THREADS, DTENSOR_BATCH, DTENSOR_COLUMN)
+_TAKEN = (*STOCK_RIVALS, ONE_THREAD, ONE_RANK, TWO_RANKS, EVEN, DYNAMIC, ALONE, "auto", "DTensor")
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Workload:
         return runtime.run(self.model, *self.inputs, **self.keywords)
 
 
-def _two_ranks() -> Ranks:
+def two_ranks() -> Ranks:
     return Ranks(2, preload=["torch.distributed.tensor.parallel"])
 
 
@@ -71,11 +73,12 @@ class Setup:
     own: Workload | None
     seed: int
     rivals: dict[str, Method]
+    mlps: list[Workload] = field(default_factory=list)  # which DTensor can cut by column and row too
     ranks: Ranks = field(init=False)
     rival_ranks: dict[str, Ranks] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.ranks, self.rival_ranks = _two_ranks(), {name: _two_ranks() for name in self.rivals}
+        self.ranks, self.rival_ranks = two_ranks(), {name: two_ranks() for name in self.rivals}
 
     @property
     def scale(self) -> Scale:
@@ -134,7 +137,12 @@ def prepare(scale: str = "quick", seed: int = 0, model: str = "", rivals: Rivals
                 "CNN": stand_ins.stand_in("CNN", 8, width),
                 "Transformer": stand_ins.stand_in("Transformer", 4, width),
             }
-        kernels = _kernels(SCALES[scale].side)
+        kernels, side = _kernels(SCALES[scale].side), SCALES[scale].side
+        mlp = nn.Sequential(nn.Linear(side, 4 * side), nn.GELU(), nn.Linear(4 * side, side))
+        mlps = [
+            Workload(f"MLP of width {side}, batch {batch}", mlp, (torch.randn(batch, side),))
+            for batch in (256, 8)
+        ]
     models = [Workload(f"{name}, batch {len(x)}", net.eval(), (x,)) for name, (net, (x,)) in built.items()]
     singles = [Workload(f"{name}, batch 1", net, (x[:1],)) for name, (net, (x,)) in built.items()]
-    return Setup(scale, has_transformers, models, singles, kernels, own, seed, methods)
+    return Setup(scale, has_transformers, models, singles, kernels, own, seed, methods, mlps)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,34 +12,38 @@ import torch
 from workbench.core.checks import as_annotated
 from workbench.core.progress import progress
 from workbench.core.rivals import OK, attempt
+from workbench.core.threads import torch_threads
 from workbench.core.timing import compare, paired_speedup
+from workbench.ranks.dtensor import BatchParallel, TensorParallel
+from workbench.ranks.pool import Ranks
 from workbench.virtual_kernels import Runtime
 from workbench.virtual_kernels.study import slowing
 from workbench.virtual_kernels.study.setup import (
     ALONE,
+    DTENSOR_BATCH,
+    DTENSOR_COLUMN,
     DYNAMIC,
     EVEN,
     ONE_RANK,
     ONE_THREAD,
+    STOCK_RIVALS,
     TWO_RANKS,
     TWO_THREADS,
     Setup,
     Workload,
+    two_ranks,
 )
 
 NO_SLOWING, SPINNING, SHARED_CORE = "none", "spinning", "shared core"
 _TIMES = ["median_ms", "speedup", "low", "high", "verdict", "error", "rounds", "first_call_ms"]
+_OVER_BEST = ["over_best_rival", "best_low", "best_high"]
 _MARKS = ["is_rival", "status", "kind", "samples_ms"]
 _SETTLING_RUNS = 4  # a change of speed takes three launches to be believed
 
 
 def _with_threads(count: int, workload: Workload) -> Any:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
+    with torch_threads(count):
         return workload.eager()
-    finally:
-        torch.set_num_threads(before)
 
 
 def _arrays(run: Callable[[], Any]) -> Any:
@@ -58,19 +62,46 @@ def _timed(
 ) -> tuple[pd.DataFrame, dict[str, Runtime]]:
     """The table, and the runtimes that did not fail."""
     checked = {name: partial(_arrays, call) for name, call in calls.items()}
-    table = compare(checked, rtol=1e-3, may_fail=setup.rivals, **options)
+    table = compare(checked, rtol=1e-3, may_fail=[*setup.rivals, DTENSOR_BATCH, DTENSOR_COLUMN], **options)
     table = table.assign(is_rival=table.name.isin(setup.rivals), status=table.get("status", OK))
     return table, {name: runtimes[name] for name in table.name[table.status == OK] if name in runtimes}
 
 
+@contextmanager
+def _dtensors(workload: Workload) -> Iterator[dict[str, Callable[[], Any]]]:
+    """The ways in which DTensor can cut it. They have their own ranks, which a failure would end."""
+    model, (inputs, *others) = workload.model, workload.inputs or (None,)
+    makers: dict[str, Callable[[Any, Ranks], Any]] = {}
+    if (
+        isinstance(model, torch.nn.Module)
+        and isinstance(inputs, torch.Tensor)
+        and not (others or workload.keywords)
+    ):
+        if inputs.dim() == 2 and TensorParallel.fits(model, 2):
+            makers[DTENSOR_COLUMN] = partial(TensorParallel, first="column")
+        if inputs.dim() > 1 and len(inputs) % 2 == 0:
+            makers[DTENSOR_BATCH] = BatchParallel
+    with ExitStack() as stack:
+        pools = {name: stack.enter_context(two_ranks()) for name in makers}
+        made = cache(lambda name: makers[name](model, pools[name]))  # in the first call, which may fail
+        yield {name: partial(lambda name: made(name)(inputs), name) for name in makers}
+
+
 def _against_eager(setup: Setup, workload: Workload, rounds: int) -> pd.DataFrame:
-    with _with_rivals(setup, {ONE_RANK: Runtime(1), TWO_RANKS: Runtime(setup.ranks)}) as runtimes:
-        calls = {
+    ours = {ONE_RANK: Runtime(1), TWO_RANKS: Runtime(setup.ranks)}
+    with _with_rivals(setup, ours) as runtimes, _dtensors(workload) as dtensors:
+        calls: dict[str, Any] = {
             ONE_THREAD: partial(_with_threads, 1, workload),
             TWO_THREADS: partial(_with_threads, 2, workload),
+            **dtensors,
             **{name: partial(workload.on, runtime) for name, runtime in runtimes.items()},
         }
         table, working = _timed(setup, calls, runtimes, rounds=rounds, warmup=0)
+    best = table.loc[table.median_ms[table.name.isin(STOCK_RIVALS)].idxmin()]
+    table["best_rival"] = best["name"]
+    table[_OVER_BEST] = [
+        paired_speedup(best.samples_ms, own) if own else [np.nan] * 3 for own in table.samples_ms
+    ]
     one_rank_ms = table.set_index("name").samples_ms[ONE_RANK]
     table["over_one_rank"] = [
         paired_speedup(one_rank_ms, own)[0] if own else np.nan for own in table.samples_ms
@@ -79,13 +110,26 @@ def _against_eager(setup: Setup, workload: Workload, rounds: int) -> pd.DataFram
         {name: one.totals["predicted_bytes"] for name, one in working.items() if name != ONE_RANK}
     )
     table.insert(0, "workload", workload.name)
-    return table[["workload", "name", *_TIMES[:5], "over_one_rank", *_TIMES[5:], "peer_bytes", *_MARKS]]
+    return table[
+        [
+            "workload",
+            "name",
+            "median_ms",
+            "best_rival",
+            *_OVER_BEST,
+            *_TIMES[1:5],
+            "over_one_rank",
+            *_TIMES[5:],
+            "peer_bytes",
+            *_MARKS,
+        ]
+    ]
 
 
 @as_annotated
 def speed(setup: Setup) -> pd.DataFrame:
-    """Two one-thread ranks against one thread, torch's own two threads, one rank, and each rival."""
-    workloads = progress([*setup.models, *setup.batches_of_one], "timing")
+    """Two one-thread ranks against torch's own two threads, DTensor, one thread, one rank, and each rival."""
+    workloads = progress([*setup.models, *setup.batches_of_one, *setup.mlps], "timing")
     return pd.concat([_against_eager(setup, one, setup.scale.rounds) for one in workloads], ignore_index=True)
 
 
