@@ -41,6 +41,10 @@ class Rule:
         is_open = "missed" in reached and len(reached) > 1 and not math.isnan(ours)
         return "inconclusive" if is_open else self._verdict_at(ours)
 
+    def is_missed_by(self, figure: float) -> bool:
+        """For a control: a rule that it does not miss can tell nothing."""
+        return self._verdict_at(figure) == "missed"
+
     def _verdict_at(self, figure: float) -> str:
         lead = self.value - figure if self.direction in _LESS_IS_BETTER else figure - self.value
         if self.direction not in _FIGURES:

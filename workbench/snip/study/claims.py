@@ -97,7 +97,7 @@ def _unable_to_fail(resumed: pd.DataFrame) -> set[str]:
     return {
         key
         for key, rows in judged_on.items()
-        if rules[key].rule.verdict(_lost_to_all_fp4(_largest(rows, "all-fp4"))) != "missed"
+        if not rules[key].rule.is_missed_by(_lost_to_all_fp4(_largest(rows, "all-fp4")))
     }
 
 

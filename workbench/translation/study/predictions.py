@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.core.claims import Rule, published_claims
+from workbench.core.claims import Ours, PaperClaim, Rule, published_claims
 from workbench.core.progress import progress
 from workbench.core.rivals import OK, attempt
 from workbench.translation import Tlb
@@ -212,9 +212,10 @@ def sensitivity(setup: Setup) -> pd.DataFrame:
         if comparison.in_mixes and not setup.scale.varies_mixes:
             continue
         ((ours, lowest, highest),) = _means(pd.DataFrame(_rows(setup, label, comparison))).to_numpy()
-        verdict = "not comparable"
-        if section and setup.scale_name == "paper":
-            verdict = Rule("higher", published, (published - 1) / 3).verdict(ours, lowest, highest)
+        rule = Rule("higher", published, (published - 1) / 3) if section else Rule("above", 1)
+        claim = PaperClaim(comparison.paper, label, "x", section, rule, "" if section else "it is our own")
+        unless = "" if setup.scale_name == "paper" else "it is judged at the paper scale"
+        verdict = claim.judged(Ours(ours, lowest, highest), unless).verdict
         rows.append((comparison.paper, label, published, ours, lowest, highest, verdict, section))
     columns = ["paper", "varied", "published", "ours", "lowest", "highest", "verdict", "section"]
     return pd.DataFrame(rows, columns=columns).assign(kind="simulated")
