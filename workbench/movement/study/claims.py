@@ -7,6 +7,7 @@ import pandas as pd
 from workbench.core import scorecard as core
 from workbench.core.checks import table_with
 from workbench.core.claims import Ours, Rule, paper_claims, target
+from workbench.core.intervals import mean_with_interval
 from workbench.core.scorecard import Claim
 from workbench.movement.study.condensing import MATCHED, PAPER_ITERATIONS, RANDOM
 from workbench.movement.study.digits import ALL_MNIST, MNIST
@@ -14,7 +15,6 @@ from workbench.movement.study.distilling import HEADLINE_BUDGET
 from workbench.movement.study.rival_rows import with_marks
 from workbench.movement.study.setup import Setup
 from workbench.movement.study.splitting import DTENSOR, HEADLINE_RANKS, KEEP, pruned_name
-from workbench.movement.study.whole_set import with_interval
 from workbench.ranks.claims import byte_target
 
 Tables = Mapping[str, pd.DataFrame]
@@ -88,7 +88,7 @@ def _papers_figures(tables: Tables) -> dict[str, Ours]:
     if "packed_cnn" in tables:
         runs = tables["packed_cnn"]
         note = f"a small CNN at {runs.broadcast.mean():.1f}% on MNIST, {len(runs)} seeds; ours rounds"
-        figures["packed_accuracy"] = Ours(*with_interval(runs.points_lost), note=note)
+        figures["packed_accuracy"] = Ours(*mean_with_interval(runs.points_lost), note=note)
     return figures
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 
 from workbench.core.checks import as_annotated, table_with
 from workbench.core.progress import progress
@@ -45,12 +44,6 @@ def packed_cnn(setup: Setup) -> pd.DataFrame:
             row[sync] = digits.accuracy(trained.model.eval())
         rows.append(row | {"points_lost": row["broadcast"] - row["packed"]})
     return pd.DataFrame(rows).assign(data=digits.name, kind="measured")
-
-
-def with_interval(values: pd.Series) -> tuple[float, float, float]:
-    """The mean over seeds, and Student's 95% interval."""
-    margin = stats.t.ppf(0.975, len(values) - 1) * values.sem() if len(values) > 1 else np.nan
-    return values.mean(), values.mean() - margin, values.mean() + margin
 
 
 @as_annotated

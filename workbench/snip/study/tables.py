@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 
 from workbench import snip
 from workbench.core.checks import number, of_type, table_with
 from workbench.core.errors import WorkbenchError
+from workbench.core.intervals import mean_with_interval
 from workbench.core.rivals import OK
 from workbench.snip import knapsack
 from workbench.snip.numbers.formats import FORMATS
@@ -100,13 +100,8 @@ def paired(differences: pd.Series) -> tuple[float, float, float, str]:
         raise WorkbenchError(f"differences must be a Series of numbers, not {differences!r:.60}.")
     if (differences := differences.dropna()).empty:
         return np.nan, np.nan, np.nan, ""
-    mean, margin = differences.mean(), stats.t.ppf(0.975, len(differences) - 1) * differences.sem()
-    return (
-        mean,
-        mean - margin,
-        mean + margin,
-        "worse" if mean > margin else "better" if mean < -margin else ALIKE,
-    )
+    mean, low, high = mean_with_interval(differences)
+    return mean, low, high, "worse" if low > 0 else "better" if high < 0 else ALIKE
 
 
 def paper_table(sweep: pd.DataFrame) -> pd.DataFrame:
