@@ -39,8 +39,26 @@ def smoke():
     return study.prepare("smoke")
 
 
-def test_the_headline_counts_every_match(run, bursts):
-    ours = run.tables["headline"].iloc[0]
+def test_the_headline_is_against_the_best_exact_method(run):
+    rows = run.tables["headline"].query("method == 'tilted'")
+    assert rows.converged.all() and (rows.error_pct.fillna(0) < 2).all() and rows.counted_exactly.any()
+    assert ((rows.lowest <= rows.speedup) & (rows.speedup <= rows.highest)).all()
+    assert run.tables["headline"].query("method == 'off_by_one'").status.str.startswith("wrong").all()
+
+
+def test_the_papers_errors_are_judged_at_their_size_alone(run):
+    def verdicts(**sizes):
+        runs = run.tables["paper_size"].assign(**sizes)
+        runs["error_pct"] = runs.method.map({"teacups": 4.5, "timest": 6, "presto-a": 9, "presto-e": 5})
+        tables = (run.tables[name] for name in ("race", "one_percent", "paper_runs", "coverage", "largest"))
+        return study.scorecard(*tables, at_paper_size=runs).verdict.tolist()[2:5]
+
+    assert verdicts(edges=8e6, samples=1e8) == ["met", "met", "missed"]
+    assert verdicts(edges=8e6, samples=1e7) == verdicts(edges=1e6, samples=1e8) == ["not comparable"] * 3
+
+
+def test_the_race_counts_every_match(run, bursts):
+    ours = run.tables["race"].iloc[0]
     assert ours.matches == motifs.count(bursts, ours.motif, ours.delta) > 0
     assert ours.method == "tilted" and ours.converged and ours.sampling_error_pct < 5
     assert ours.low <= ours.speedup <= ours.high
@@ -54,14 +72,14 @@ def test_rivals_stand_in_the_tables_that_they_can_enter(run):
         return {(row.method, row.status.partition(":")[0]) for row in rows.itertuples()}
 
     example, vandal, counter = ("block_sampling", "ok"), ("vandal", "failed"), ("off_by_one", "wrong")
-    for table in ("headline", "one_percent", "paper_runs"):
+    for table in ("race", "one_percent", "paper_runs", "paper_size"):
         assert statuses(table) == {example, vandal, counter}
     assert statuses("growth_window") >= {example, vandal}
     assert statuses("coverage") == {example, vandal}
     assert statuses("error_curve") == {vandal}
     assert run.tables["three_edge_times"].status.iloc[-1].startswith("wrong")
 
-    rows = run.tables["headline"].set_index("method")
+    rows = run.tables["race"].set_index("method")
     assert rows.sampling_error_pct["block_sampling"] < 5 and rows.equal_time_s["block_sampling"] > 0
     assert rows.status["off_by_one"] == "wrong: it counts 2,642, and there are 2,641 matches"
     assert rows.speedup[["vandal", "off_by_one"]].isna().all()
@@ -72,7 +90,7 @@ def test_rivals_stand_in_the_tables_that_they_can_enter(run):
 
 
 def test_rivals_change_no_verdict_or_figure_of_ours(run):
-    tables = [run.tables[name] for name in ("headline", "one_percent", "paper_runs", "coverage")]
+    tables = [run.tables[name] for name in ("race", "one_percent", "paper_runs", "coverage")]
     alone = [table[table.method.isin(setup.STOCK)] for table in tables]
     assert study.scorecard(*tables, run.tables["largest"]).equals(
         study.scorecard(*alone, run.tables["largest"])
@@ -187,7 +205,7 @@ def test_verdicts_follow_the_figures(run, factor, verdict):
     speedup = {"speedup": 150 / factor, "low": 120 / factor, "high": 180 / factor}
     shares = {"trusted_pct": 90 / factor, "held_of_trusted_pct": 95 / factor}
     card = study.scorecard(
-        tables["headline"].assign(
+        tables["race"].assign(
             backtracking_s=70, graph="email-eu-core", input="real", delta="7d", **speedup, **errors
         ),
         tables["one_percent"].assign(seconds=30 * factor, **real),

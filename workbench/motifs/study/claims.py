@@ -8,11 +8,14 @@ import pandas as pd
 from workbench.core import scorecard as core
 from workbench.core.claims import Ours, Rule, paper_claims, target
 from workbench.core.scorecard import Claim
-from workbench.motifs.study import tables
+from workbench.core.timing import geomean
 from workbench.motifs.study.accuracy import TO_THE_ERROR
+from workbench.motifs.study.against_exact import LONG_S, REL_ERROR
+from workbench.motifs.study.comparisons import PRESTOS
 from workbench.motifs.study.setup import STOCK
 
 _OTHER_SCALE = "the target is set for the paper scale on the real data"
+_PAPER_EDGES, _PAPER_SAMPLES = 8_000_000, 100_000_000
 _TIMED_CASES = ("email-eu-core, M4-1, 7d", "email-eu-core, M4-4, 9d")
 
 
@@ -22,11 +25,16 @@ def scorecard(
     grid: pd.DataFrame,
     coverage: pd.DataFrame,
     largest: pd.DataFrame,
+    against_exact: pd.DataFrame | None = None,
+    at_paper_size: pd.DataFrame | None = None,
 ) -> pd.DataFrame:
-    """From the tables of `race`, `reach_one_percent`, `paper_grid`, `coverage` and `largest_graph`."""
-    races, one_percent, grid, coverage = map(_without_rivals, (races, one_percent, grid, coverage))
+    """From the tables of `race`, `reach_one_percent`, `paper_grid`, and the other experiments."""
+    races, one_percent, coverage = map(_without_rivals, (races, one_percent, coverage))
     targets = [*_speed(races), _one_percent(one_percent), *_coverage(coverage), *_largest(largest)]
-    return core.scorecard([*_paper_claims(races, grid), *targets])
+    if against_exact is not None:
+        targets[:0] = _against_exact(_without_rivals(against_exact))
+    runs = _without_rivals(grid.assign(edges=0) if at_paper_size is None else at_paper_size)
+    return core.scorecard([*_paper_claims(races, runs), *targets])
 
 
 def _without_rivals(table: pd.DataFrame) -> pd.DataFrame:
@@ -41,20 +49,46 @@ def _name(row: pd.Series) -> str:
     return f"{row.graph}, {row.motif}, {row.delta}"
 
 
-def _paper_claims(timings: pd.DataFrame, grid: pd.DataFrame) -> list[Claim]:
-    errors, drawn = tables.paper_table(grid), f"we draw {grid.samples.max():,.0f}"
-    cases = errors.dropna(subset="teacups_error_pct")
-    wins = cases.teacups_error_pct < cases[["presto_a_error_pct", "presto_e_error_pct"]].min(axis=1)
+def _paper_claims(timings: pd.DataFrame, runs: pd.DataFrame) -> list[Claim]:
+    runs = runs[runs.edges == runs.edges.max()]
+    errors = runs.pivot_table("error_pct", ["graph", "motif", "delta"], "method")
+    samples = runs[runs.method == "teacups"].samples.min()
+    is_full = runs.edges.max() >= _PAPER_EDGES and samples >= _PAPER_SAMPLES
+    drawn = f"{len(errors)} cases on {runs.graph.iloc[0]} ({runs.input.iloc[0]}), {samples:,.0f} samples"
+    wins = errors.teacups < errors[list(PRESTOS)].min(axis=1)
     note = "ours is the tilted sampler over backtracking on the same CPU"
-    speedup = Ours(timings.speedup.prod() ** (1 / len(timings)), note=note)
+    speedup = Ours(geomean(timings.speedup), note=note)
     ours = {
         "teacups/speed": speedup,
         "timest/speed": speedup,
-        "teacups/error": Ours(errors.teacups_error_pct.median(), note=drawn),
-        "teacups/wins": Ours(100 * wins.mean(), note=drawn),
-        "timest/error": Ours(errors.timest_error_pct.median(), note="ours is the median"),
+        "teacups/error": Ours(errors.teacups.median(), note=drawn),
+        "teacups/wins": Ours(
+            100 * wins.mean(), note=f"{drawn}; our PRESTO derives counts, so it is the faster"
+        ),
+        "timest/error": Ours(errors.timest.median(), note=f"the median of {drawn}"),
     }
-    return paper_claims(__package__, ours)
+    return paper_claims(
+        __package__, ours, "" if is_full else "it is judged on 8 million edges and 1e8 samples"
+    )
+
+
+def _against_exact(table: pd.DataFrame) -> Iterator[Claim]:
+    is_full = f"bursts-{_PAPER_EDGES}" in set(table.graph) and (table.input == "real").any()
+    unless, worst = "" if is_full else _OTHER_SCALE, table.loc[table.speedup.idxmin()]
+    note, fails = (
+        f"the worst of {len(table)} cases ({_name(worst)})",
+        _unless_converged(table.converged.all()),
+    )
+    if table.error_pct.max() > 2 * 100 * REL_ERROR:
+        fails = f"an estimate was off by {table.error_pct.max():.1f}%"
+    ours = Ours(1 / worst.speedup, 1 / worst.highest, 1 / worst.lowest, note=note, fails=fails)
+    yield target("Time to 1% over the best exact method's, at worst", Rule("at most", 1.2), "x", ours, unless)
+    long = table[table.exact_s > LONG_S]
+    note = f"geomean of {len(long)} cases, from {long.speedup.min():.3g} to {long.speedup.max():.3g}"
+    ours = Ours(geomean(long.speedup), note=note, fails=fails) if len(long) else Ours(math.nan)
+    yield target(
+        "Over the best exact method, where that takes over 10 s", Rule("at least", 10), "x", ours, unless
+    )
 
 
 def _speed(timings: pd.DataFrame) -> Iterator[Claim]:

@@ -15,7 +15,7 @@ from workbench.core.timing import SAMPLES_COLUMN, compare, median_interval
 from workbench.motifs.estimation import DESIGNS
 from workbench.motifs.exact import count_exactly
 from workbench.motifs.results import Estimate
-from workbench.motifs.study.setup import OURS, Case, Setup
+from workbench.motifs.study.setup import OURS, Case, Setup, published_cases
 from workbench.motifs.workers import Workers
 
 PRESTOS = ("presto-a", "presto-e")
@@ -176,3 +176,21 @@ def paper_grid(setup: Setup) -> pd.DataFrame:
                     {**labels, "method": method, "finished": finished, **_outcome(setup, case, runs, status)}
                 )
     return pd.DataFrame(rows).fillna({"status": OK}).assign(kind="measured")
+
+
+def at_paper_size(setup: Setup) -> pd.DataFrame:
+    """The two papers' samplers as published, once each, and PRESTO in TEACUPS's time: a row a run."""
+    rows, (seed,) = [], setup.seeds(1)
+    cases = [(case, samples) for graph, samples in setup.scale.large for case in published_cases(graph)]
+    for case, samples in progress(cases, "the papers' size"):
+        labels: dict[str, Any] = setup.labels(case) | {"edges": setup.graphs[case.graph].num_edges}
+        labels |= {"matches": float(setup.exact(case).matches or 0), "exact_s": setup.exact(case).seconds}
+        results: dict[str, tuple[list[Estimate], str]] = {}
+        for method in ("teacups", "timest", *PRESTOS, *setup.rivals):
+            if method in (*DESIGNS, *setup.rivals_with("samples")):
+                budget = {"samples": samples, "time_limit_s": math.inf}
+            else:
+                budget = {"time_limit_s": results["teacups"][0][0].seconds}
+            results[method] = setup.runs(case, method, _NEVER_REACHED, [seed], **budget)
+            rows.append({**labels, "method": method, **_outcome(setup, case, *results[method])})
+    return pd.DataFrame(rows)

@@ -216,3 +216,47 @@ def plot_three_edges(counts: pd.DataFrame) -> Figure:
     axes.set(xlabel="third edge", ylabel="second edge (the first is 0→1)")
     axes.set_title(f"Three-edge motifs in {counts.graph[0]} within {counts.delta[0]}: exact counts")
     return figure
+
+
+@styled()
+def plot_against_exact(table: pd.DataFrame) -> Figure:
+    """From `against_exact`. A point below the line is faster than counting."""
+    figure, working = new_figure(6, 4.2), table[table.status == OK]
+    axes, ends = figure.subplots(), (working.exact_s.min() / 2, 2 * working.exact_s.max())
+    axes.plot(ends, ends, color=GREY, linewidth=1, label="as fast as counting")
+    axes.plot(ends, np.divide(ends, 10), ":", color=GREY, linewidth=1, label="ten times as fast")
+    for method, look in _looks(working.method).items():
+        for was_exact, rows in working[working.method == method].groupby("counted_exactly"):
+            label = look["label"] + (", by counting exactly" if was_exact else "")
+            fill = "none" if was_exact else "full"
+            axes.plot(rows.exact_s, rows.estimate_s, **look | {"label": label}, linestyle="", fillstyle=fill)
+    axes.set(xscale="log", yscale="log", xlabel="the best exact method (s)", ylabel="an estimate to 1% (s)")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set(
+            major_formatter=FuncFormatter(lambda value, _: f"{value:g}"), minor_formatter=NullFormatter()
+        )
+    axes.legend()
+    return figure
+
+
+@styled()
+def plot_paper_size(runs: pd.DataFrame) -> Figure:
+    """From `at_paper_size`: a panel for each graph."""
+    graphs, motifs = runs.groupby("graph", sort=False), list(dict.fromkeys(runs.motif))
+    figure, looks = new_figure(2 + 3 * graphs.ngroups, 3.2), _looks(runs.method[runs.status == OK])
+    for axes, (graph, rows) in zip(
+        figure.subplots(1, graphs.ngroups, sharey=True, squeeze=False)[0], graphs, strict=True
+    ):
+        for place, (method, look) in enumerate(looks.items()):
+            own = rows[rows.method == method]
+            across = own.motif.map(motifs.index) + 0.5 * ((place + 0.5) / len(looks) - 0.5)
+            axes.plot(across, own.error_pct.clip(lower=_LEAST_ERROR_PCT), **look, linestyle="")
+        samples = rows.samples[rows.method == "teacups"].max()
+        axes.set(yscale="log", title=f"{graph} ({rows.input.iloc[0]}), {samples:,} samples")
+        axes.set_xticks(range(len(motifs)), motifs)
+        axes.yaxis.set(
+            major_formatter=FuncFormatter(lambda value, _: f"{value:g}%"), minor_formatter=NullFormatter()
+        )
+    figure.axes[0].set_ylabel("error against the exact count")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+    return figure

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from workbench.core.timing import geomean
+from workbench.motifs.study.against_exact import LONG_S
+from workbench.motifs.study.setup import OURS
+
 
 def headline(tables: Mapping[str, pd.DataFrame]) -> str:
-    rows = tables["headline"].dropna(subset="exact_trees_s").drop_duplicates(["graph", "motif", "delta"])
-
-    def each(ratios: pd.Series, digits: int) -> str:
-        return " and ".join(f"{ratio:.{digits}f}x" for ratio in ratios)
-
+    rows = tables["headline"][tables["headline"].method == OURS]
+    long = rows.speedup[rows.exact_s > LONG_S]
     return (
-        f"On {len(rows)} motifs, sampling to 5% error is {each(rows.exact_trees_s / rows.sampling_s, 1)} "
-        f"as fast as our own exact counter, and {each(rows.speedup, 0)} as fast as exact backtracking."
+        f"Where the best exact method, our own, takes over {LONG_S} s, an estimate to 1% is "
+        f"{geomean(long):.1f}x as fast ({len(long)} cases, from {long.min():.1f}x to {long.max():.0f}x). "
+        f"Over all {len(rows)} cases it takes at worst {1 / rows.speedup.min():.2f}x the time."
     )

@@ -51,6 +51,17 @@ class Scale:
     repeats: int  # seeds, wherever an error is reported
     coverage_seeds: int
     patience_s: float  # for an exact count that is only timed
+    against_exact: tuple[Case, ...]
+    large: tuple[tuple[str, int], ...]  # graphs for the papers' experiment, the largest last, and the samples
+
+    @property
+    def large_cases(self) -> list[Case]:
+        return published_cases(self.large[-1][0])
+
+
+def published_cases(graph: str) -> list[Case]:
+    """The motifs and window of the paper's smallest graph, wiki-talk."""
+    return [Case(graph, motif, "4w") for motif in _TABLE_MOTIFS]
 
 
 def _ablations(graph: str, other: str) -> tuple[Case, ...]:
@@ -73,6 +84,8 @@ _SCALES = {
         repeats=1,
         coverage_seeds=20,
         patience_s=0.3,
+        against_exact=(Case(_SMALL, "cycle3", "1d"),),
+        large=(("bursts-3000", 20_000),),
     ),
     "quick": Scale(
         races=(Case(EMAIL, "M4-1", "5d"),),
@@ -88,6 +101,8 @@ _SCALES = {
         repeats=3,
         coverage_seeds=100,
         patience_s=1,
+        against_exact=(Case(EMAIL, "cycle3", "1d"), Case(COLLEGE, "M4-1", "1w"), Case(EMAIL, "M4-1", "5d")),
+        large=(("bursts-100000", 1_000_000),),
     ),
     "paper": Scale(
         races=(Case(EMAIL, "M4-1", "7d"), Case(EMAIL, "M4-4", "9d")),
@@ -108,6 +123,17 @@ _SCALES = {
         repeats=3,
         coverage_seeds=200,
         patience_s=2,
+        against_exact=(
+            *(
+                Case(EMAIL, motif, delta)
+                for motif, delta in (("cycle3", "1d"), ("cycle4", "1w"), ("cycle5", "1w"))
+            ),
+            *(Case(COLLEGE, motif, "4w") for motif in _TABLE_MOTIFS),
+            *(Case(EMAIL, motif, delta) for motif, delta in (("M4-1", "1d"), ("M4-1", "7d"), ("M4-4", "9d"))),
+            *published_cases(EMAIL),
+        ),
+        # As many edges as wiki-talk, with the generator's defaults, and the paper's number of samples.
+        large=(("bursts-1000000", 10_000_000), ("bursts-8000000", 100_000_000)),
     ),
 }
 
@@ -215,7 +241,14 @@ def prepare(scale: str = "quick", seed: int = 0, rivals: Rivals = ()) -> Setup:
         attempt(partial(estimate, generate(300), "cycle3", "1w", 0.5, method=method, time_limit_s=0.05))
     compile_kernels()
     names = dict.fromkeys(case.graph for case in (*chosen.races, *chosen.grid, *chosen.ablations))
-    return Setup(chosen, seed, {name: _load_or_stand_in(name) for name in names}, rivals=methods)
+    return Setup(chosen, seed, _Graphs({name: _load_or_stand_in(name) for name in names}), rivals=methods)
+
+
+class _Graphs(dict[str, TemporalGraph]):
+    """A large generated graph is made when an experiment first asks for it."""
+
+    def __missing__(self, name: str) -> TemporalGraph:
+        return self.setdefault(name, load_graph(name))
 
 
 def _load_or_stand_in(name: str) -> TemporalGraph:
