@@ -312,6 +312,17 @@ def test_bad_arguments_to_any_export_are_refused(run, sensitivity, tmp_path, mon
             snip.plan(**basics, batch=wrong)
 
 
+def test_without_resumed_training_the_scorecard_keeps_its_figures_and_judges_no_claim(run):
+    found = run.tables
+    continued = found["scratch"].replace({"policy": {"all-fp4": "random"}})
+    others = found["scratch"], found["correlations"], found["costs"], True
+    card = study.scorecard(found["headline"], found["sweep"], continued, *others)
+    published = card[card.origin == "paper"]
+    assert set(published.verdict) == {"not comparable"} and published.ours.notna().sum() == 3
+    lead = card[card.claim.str.contains("continued")].ours
+    assert lead.tolist() == continued.query("policy == 'random'").over_snip.tolist()
+
+
 @pytest.mark.parametrize(
     ("factor", "lost_to_fp4", "verdict"), [(1, 2, "met"), (2, 2, "missed"), (1, 0.9, "met")]
 )

@@ -27,7 +27,7 @@ def scorecard(
     full_size: bool,
     resumed: pd.DataFrame | None = None,
 ) -> pd.DataFrame:
-    """From the tables of those names. The paper's claims need `resumed`; `continued` decides nothing."""
+    """From the tables of those names. The paper's claims are judged only with `resumed`."""
     for name, table, columns in (
         ("headline", headline, "policy added over_best_rival lowest highest seeds"),
         ("sweep", sweep, "policy budget loss added model"),
@@ -38,6 +38,7 @@ def scorecard(
         table_with(name, table, columns, "the notebook's cell of that name")
     unless, refresh = "" if full_size else _OTHER_SCALE, costs[costs.name == REFRESH].iloc[-1]
     figures = {"refresh": Ours(refresh.median_ms / 1e3, note=f"ours is {refresh.model}")}
+    figures["scratch"] = _from_scratch(scratch.set_index("policy"))
     targets = [_before_training(headline.set_index("policy")), *_estimates(correlations), *_costs(costs)]
     if resumed is not None:
         table_with(
@@ -46,8 +47,13 @@ def scorecard(
             "model policy budget points_lost over_paper last_gain",
             "resumed_tables.resumed",
         )
-        figures |= _after_training(resumed) | {"scratch": _from_scratch(scratch.set_index("policy"))}
+        figures |= _after_training(resumed)
         targets[1:1] = _leads(resumed)
+    else:
+        figures["order"] = _order_before_training(sweep)
+    if continued is not None:
+        table_with("continued", continued, "policy loss over_snip low high steps", "the summary of that name")
+        targets.insert(1, _continued_lead(continued))
     unjudged = "the run did not resume training" if resumed is None else unless
     idle = set() if resumed is None else _unable_to_fail(resumed)
     claims = [
@@ -67,6 +73,20 @@ def _before_training(headline: pd.DataFrame) -> Target:
     )
     ours = Ours(row.over_best_rival, row.lowest, row.highest, note=note)
     return "loss that SNIP adds, over the best rival's (at most)", Rule("at most", 0.35), "x", ours
+
+
+def _order_before_training(sweep: pd.DataFrame) -> Ours:
+    losses = sweep.pivot(index="budget", columns="policy", values="loss").loc[list(SHARES)]
+    beaten = losses[list(RIVALS)].gt(losses[PAPER_FORMULAS], axis=0).mean(axis=None)
+    return Ours(100 * beaten, note="by held-out loss before any training")
+
+
+def _continued_lead(continued: pd.DataFrame) -> Target:
+    rivals = continued[continued.policy.isin(RIVALS)]
+    row = rivals.loc[rivals.loss.idxmin()]
+    note = f"{row.policy} after {row.steps} steps, with a 95% interval from the lowest end of any rival"
+    ours = Ours(row.over_snip, rivals.low.min(), row.high, note=note)
+    return "SNIP's lead over the best rival after continued training (above)", Rule("above", 0), "nats", ours
 
 
 def _largest(resumed: pd.DataFrame, policy: str) -> pd.DataFrame:
@@ -125,6 +145,8 @@ def _after_training(resumed: pd.DataFrame) -> dict[str, Ours]:
 
 
 def _from_scratch(scratch: pd.DataFrame) -> Ours:
+    if PAPER_FORMULAS not in scratch.index:  # a table that the first release stored
+        return Ours(math.nan)
     high = scratch.loc["high"]
     added_pct = 100 * scratch[["added", "added_low", "added_high"]] / high.loss
     note = f"{high.model}, {high.steps} steps; all-FP4 adds {added_pct.added['all-fp4']:.1f}%"
