@@ -15,7 +15,7 @@ EACH_SUITE := printf '%s\n' $(SUITES) | OMP_WAIT_POLICY=passive xargs -P 2 -L 1
 .PHONY: reproduce lab test test-full test-lowest lint install docs readme
 
 reproduce: $(INSTALLED)
-	$(BIN)/workbench run --scale $(SCALE); status=$$?; $(BIN)/workbench report && exit $$status
+	$(BIN)/workbench run --scale $(SCALE) --report $(if $(VERBOSE),--verbose)
 
 lab: $(INSTALLED)
 	$(BIN)/workbench lab

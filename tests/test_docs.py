@@ -1,7 +1,7 @@
 """The general docs' examples work as written."""
 
 import re
-from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +10,7 @@ import torch
 
 import workbench
 from workbench.core.rivals import load_rivals
-from workbench.start.overview import paper_verdicts, with_table
+from workbench.start.overview import with_table
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")]
@@ -42,19 +42,21 @@ def test_ones_own_code_is_timed(capsys):
     assert "join" in capsys.readouterr().out
 
 
+def test_a_sweep_is_averaged_and_exported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    record = workbench.load_run(CHECKOUT / "results/reference/gnn").tables["headline"]
+    folders = []
+    for widths, seed in product(([[32, 256]], [[256, 32]]), range(2)):
+        run = workbench.start_run("gnn", {"widths": widths, "seed": seed})
+        run.table("headline", record.assign(over_best_rival=2.0 + seed))
+        folders.append(run.finish())
+    exec(examples("docs/report.md")[0].replace('"results/seeds"', "folders"), {"folders": folders})
+    assert Path("speedups.tex").read_text().count(r"$2.5 \pm 6.4$") == 2 * len(record)
+
+
 def test_the_readmes_table_is_that_of_the_runs_of_record():
     readme = CHECKOUT / "README.md"
     assert with_table(readme) == readme.read_text(encoding="utf-8"), "run `make readme`"
-
-
-def test_stored_figures_are_judged_by_todays_rules_and_stored_rules_stand():
-    record = workbench.load_run(CHECKOUT / "results/reference/gnn")
-    card = record.tables["scorecard"].assign(rule="", verdict="missed", ours=1.1, low=1.09, high=1.11)
-    verdicts = paper_verdicts(replace(record, tables={"scorecard": card})).verdict
-    assert list(verdicts)[:4] == ["met", "missed", "not comparable", "not comparable"]
-    assert set(paper_verdicts(replace(record, tables={"scorecard": card.assign(rule="any")})).verdict) == {
-        "missed"
-    }
 
 
 def test_every_paper_has_a_bibtex_entry():

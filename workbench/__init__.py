@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from workbench.core.recording import RunWriter, start_run
     from workbench.core.runs import Run, load_run
     from workbench.core.timing import compare
+    from workbench.runner.report.sweeps import Sweep, load_sweep
     from workbench.start.optimizing.result import Optimized, load_optimized
     from workbench.start.optimizing.search import optimize
 
@@ -17,10 +18,12 @@ __all__ = [
     "Optimized",
     "Run",
     "RunWriter",
+    "Sweep",
     "WorkbenchError",
     "compare",
     "load_optimized",
     "load_run",
+    "load_sweep",
     "optimize",
     "start_run",
 ]
@@ -33,6 +36,8 @@ __getattr__, __dir__ = on_first_use(
         "load_run": ".core.runs",
         "RunWriter": ".core.recording",
         "start_run": ".core.recording",
+        "Sweep": ".runner.report.sweeps",
+        "load_sweep": ".runner.report.sweeps",
         "compare": ".core.timing",
         "optimize": ".start.optimizing.search",
         "Optimized": ".start.optimizing.result",

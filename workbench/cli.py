@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 import os
 import sys
+from itertools import count
 from pathlib import Path
+from shlex import quote
+from time import monotonic
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,10 +20,9 @@ from workbench.runner.streams import outlive_readers
 if TYPE_CHECKING:
     import pandas as pd
 
+    from workbench.runner.execute import TableCallback
     from workbench.runner.studies import Study
     from workbench.runner.sweep import Result
-
-_PRINTED_ROWS = 30
 
 app = typer.Typer(
     help="Make a model faster, or rebuild ML-systems papers' tables from their notebooks.",
@@ -82,27 +84,56 @@ def run(
     parameter: Parameters = None,
     out: Out = None,
     timeout: Timeout = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Print every table, as is done for a single study.")
+    ] = False,
+    with_report: Annotated[bool, typer.Option("--report", help="Write the report afterwards.")] = False,
 ) -> None:
-    """Run notebooks through papermill, printing each table as it finishes."""
+    """Run notebooks through papermill. Of several, print each one's headline, and then the verdicts."""
+    from workbench.core.manifest import default_out
     from workbench.runner.execute import run_study
+    from workbench.runner.finding import checked_run
+    from workbench.runner.report.terminal import verdicts
     from workbench.runner.studies import assign_parameters, find_studies
 
     found = find_studies(studies or [])
     assigned = assign_parameters(found, _by_name(parameter, scale))
-    out, exit_code = out and user_path(out), 0
-    for study, parameters in zip(found, assigned, strict=True):
-        _say(f"Running {study.name}")
+    out, timeout_s = out and user_path(out), math.inf if timeout is None else timeout
+    is_brief, folders, failures = len(found) > 1 and not verbose, [], []
+    for place, (study, parameters) in enumerate(zip(found, assigned, strict=True), 1):
+        _say(f"\n[{place}/{len(found)}] Running {study.name}" if len(found) > 1 else f"Running {study.name}")
         _mention_edited_copy(study)
-        outcome = run_study(study, parameters, out, math.inf if timeout is None else timeout, _print_table)
-        if outcome.status == "complete":
-            print(f"\n{study.name}: complete, in {outcome.folder}", flush=True)
+        began, on_table = monotonic(), _headline_printer() if is_brief else _print_table
+        outcome = run_study(study, parameters, out, timeout_s, on_table, is_quiet=is_brief)
+        if outcome.status == "complete" and outcome.folder:
+            _say(
+                f"\n{study.name}: complete, in {outcome.folder}"
+                + f" ({monotonic() - began:.0f} s)" * is_brief
+            )
+            folders.append(outcome.folder)
             continue
         kept = f"\nWhat it had finished is in {outcome.folder}" if outcome.folder else ""
         print(f"\n{study.name}: {outcome.status}: {outcome.cause}{kept}", file=sys.stderr)
         if outcome.status == "interrupted":
             raise typer.Exit(130)
-        exit_code = 1
-    raise typer.Exit(exit_code)
+        failures.append(f"{study.name} {outcome.status}")
+    if len(found) > 1:
+        _say(
+            f"\n{len(folders)} of {len(found)} runs are complete"
+            + "".join(f"; {each}" for each in failures)
+            + "."
+        )
+        for line in verdicts([checked_run(folder) for folder in folders]):
+            _say(line)
+    if with_report and folders:
+        _write_report(out or default_out(), None, says_verdicts=len(found) == 1)
+    elif len(found) > 1 and folders:
+        _say(
+            f"For every table and figure on one page: workbench report {quote(str(out or ''))}".removesuffix(
+                " ''"
+            )
+        )
+    raise typer.Exit(1 if failures else 0)
 
 
 @app.command()
@@ -158,6 +189,7 @@ def sweep(
     for path, table in list(merge(study, points, results, out).items())[:1]:
         _print_table(path.stem, "", table)
         _say(f"\nThe merged table is {path}; the study's other tables are merged beside it.")
+        _say("For means over seeds with intervals, use `workbench report` or `workbench.load_sweep`.")
     complete = sum(result.outcome.status == "complete" for result in results)
     reused = sum(result.reused for result in results)
     _say(f"{complete} of {len(points)} runs are complete ({reused} from before).")
@@ -175,15 +207,8 @@ def report(
 ) -> None:
     """Write one HTML page over a folder of runs, and export its tables and figures."""
     from workbench.core.manifest import default_out
-    from workbench.runner.report.page import EXPORTS_NAME, write_report
 
-    written = write_report(user_path(folder or default_out()), out and user_path(out))
-    for run_folder, why in written.passed_over.items():
-        print(f"Passed over {run_folder}: {why}", file=sys.stderr)
-    if not written.runs:
-        raise WorkbenchError(f"No run is complete and whole; {written.page} lists them.")
-    print(f"Wrote {written.page} (runs: {written.runs}).")
-    print(f"CSV, LaTeX, PNG and PDF files are in {written.page.with_name(EXPORTS_NAME)}.")
+    _write_report(user_path(folder or default_out()), out and user_path(out), says_verdicts=True)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -229,6 +254,22 @@ def _say(text: str) -> None:
     print(text, flush=True)
 
 
+def _write_report(folder: Path, out: Path | None, says_verdicts: bool) -> None:
+    from workbench.runner.report.items import EXPORTS_NAME
+    from workbench.runner.report.page import write_report
+    from workbench.runner.report.terminal import verdicts
+
+    written = write_report(folder, out)
+    for run_folder, why in written.passed_over.items():
+        print(f"Passed over {run_folder}: {why}", file=sys.stderr)
+    if not written.runs:
+        raise WorkbenchError(f"No run is complete and whole; {written.page} lists them.")
+    for line in verdicts(written.leads) if says_verdicts else ():
+        _say(line)
+    _say(f"CSV, LaTeX, PNG and PDF files are in {written.page.with_name(EXPORTS_NAME)}.")
+    _say(f"Wrote {written.page} (runs: {written.runs}).")
+
+
 def _mention_edited_copy(study: Study) -> None:
     from workbench.runner.studies import edited_copy
 
@@ -258,14 +299,23 @@ def _by_name(assignments: list[str] | None, scale: str | None) -> dict[str, str]
 
 
 def _print_table(name: str, caption: str, table: pd.DataFrame) -> None:
-    from workbench.core.display import three_digits
+    from workbench.runner.report.terminal import whole_table
 
-    text = table.to_string(
-        index=False, max_rows=_PRINTED_ROWS, max_colwidth=60, na_rep="", float_format=three_digits
-    )
-    print(
-        f"\n\n== {name}{f': {caption}' if caption else ''}\n{text if len(table) else '(no rows)'}", flush=True
-    )
+    _say(whole_table(name, caption, table))
+
+
+def _headline_printer() -> TableCallback:
+    """Prints a run's first table alone."""
+    from workbench.runner.report.tables import cells_of
+    from workbench.runner.report.terminal import brief_table
+
+    places = count()
+
+    def print_first(name: str, caption: str, table: pd.DataFrame) -> None:
+        if next(places) == 0:
+            _say("\n" + brief_table(name, caption, cells_of(table)))
+
+    return print_first
 
 
 def _joined_parameters(arguments: list[str]) -> list[str]:

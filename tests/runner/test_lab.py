@@ -5,14 +5,17 @@ import shutil
 import time
 
 import nbformat
+import pandas as pd
 import psutil
 import pytest
 import requests
 from playwright.sync_api import expect, sync_playwright
 
 import workbench
+from workbench.core.scorecard import Claim, scorecard
 from workbench.runner import lab
 from workbench.runner.lab import copy_notebooks
+from workbench.runner.report.page import write_report
 from workbench.runner.studies import START, edited_copy, find_studies, shipped_notebooks
 
 RUN_ALL_MS = 400_000
@@ -85,6 +88,37 @@ def test_the_server_listens_on_loopback_behind_a_token(tmp_path, start_lab):
         assert client.get(address, params={"token": server["token"]}).status_code == 200
 
 
+def test_the_report_is_readable_on_a_phone_and_usable_in_jupyterlab(tmp_path, start_lab, page):
+    run = workbench.start_run("demo", {}, out=tmp_path / "runs")
+    run.table("headline", pd.DataFrame({f"column_{n}": [n] for n in range(30)}))
+    claim = Claim(
+        claim="A long claim " * 9, published=2, source="Table 1", ours=1, unit="x", verdict="missed"
+    )
+    run.table("scorecard", scorecard([claim]))
+    exported = f"exports/demo/{run.finish().name}/headline.csv"
+    report = write_report(tmp_path / "runs").page
+
+    page.goto(report.as_uri())
+    with page.expect_download() as download:
+        page.get_by_title(exported).click()
+    assert download.value.path().read_bytes() == (report.parent / exported).read_bytes()
+    expect(page.get_by_text(exported)).to_be_hidden()
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    verdict = page.locator(".claim .verdict").bounding_box()
+    assert verdict["x"] + verdict["width"] < 360
+
+    page.set_viewport_size({"width": 1400, "height": 700})
+    server = start_lab(tmp_path)
+    page.goto(f"{server['url']}lab/tree/runs/report.html?token={server['token']}")
+    viewer = page.frame_locator(".jp-HTMLViewer iframe")
+    expect(viewer.get_by_text("viewer blocks downloads")).to_be_visible(timeout=120_000)
+    expect(viewer.get_by_title(exported)).to_be_hidden()
+    viewer.get_by_role("link", name="Runs", exact=True).click()
+    expect(viewer.get_by_text(exported)).to_be_in_viewport()
+    page.screenshot(path=tmp_path / "report.png")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", shipped_notebooks())
 def test_a_notebook_runs_in_jupyterlab_and_its_widgets_answer(tmp_path, start_lab, page, name):
@@ -105,6 +139,8 @@ def test_a_notebook_runs_in_jupyterlab_and_its_widgets_answer(tmp_path, start_la
     errors = page.locator('[data-mime-type="application/vnd.jupyter.stderr"]', has_text="Traceback")
     expect(last_prompt.or_(errors).first).to_be_attached(timeout=RUN_ALL_MS)
     assert errors.all_inner_texts() == []
+    red = page.locator('[data-mime-type="application/vnd.jupyter.stderr"]').all_inner_texts()
+    assert [text for text in red if not text.strip() or "%|" in text] == []  # what a progress bar leaves
 
     places = [i for i, cell in enumerate(notebook.cells) if "skip-execution" in cell.metadata.get("tags", [])]
     assert places
@@ -112,6 +148,8 @@ def test_a_notebook_runs_in_jupyterlab_and_its_widgets_answer(tmp_path, start_la
         widget = page.locator(".jp-Cell").nth(place).locator(".jupyter-widgets").first
         widget.scroll_into_view_if_needed()
         page.wait_for_timeout(1000)  # for its first drawing to arrive
+        cut = "labels => labels.filter(l => l.scrollWidth > l.clientWidth).map(l => l.textContent)"
+        assert widget.locator(".widget-label").evaluate_all(cut) == []
         before, began = widget.evaluate(OUTPUTS), time.monotonic()
         move(widget)
         while widget.evaluate(OUTPUTS) == before:

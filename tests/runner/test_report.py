@@ -1,8 +1,9 @@
+import ast
 import base64
 import json
 import shutil
-import subprocess
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -13,10 +14,15 @@ import workbench
 from workbench import WorkbenchError
 from workbench.core.scorecard import Claim, scorecard
 from workbench.core.style import new_figure
+from workbench.runner.finding import checked_run
+from workbench.runner.guides import Guide, shipped_guide
 from workbench.runner.report import page
 from workbench.runner.report.page import write_report
-from workbench.runner.report.tables import cells_of, latex_of
+from workbench.runner.report.reproduction import lead_pct
+from workbench.runner.report.verdicts import findings_of, scorecard_cells
+from workbench.runner.studies import find_studies, shipped_notebooks
 
+RECORDS = Path(__file__).parents[2] / "results/reference"
 AWKWARD = r"</table><script>x()</script> {{ 7*7 }} \input{x} 50% a_b & $ # ~ ^ é"
 
 
@@ -75,7 +81,10 @@ def test_the_page_stands_alone_and_users_text_stays_text(tmp_path):
     exports = tmp_path / "exports/demo" / folder.name
     downloads = {found["download"]: found["href"] for _, found in shown.tags if "download" in found}
     for name in ("headline.csv", "headline.tex", "curve.png", "curve.pdf"):
-        assert base64.b64decode(downloads[f"demo-{name}"].partition(",")[2]) == (exports / name).read_bytes()
+        assert (
+            base64.b64decode(downloads[f"demo-{folder.name}-{name}"].partition(",")[2])
+            == (exports / name).read_bytes()
+        )
     assert pd.read_csv(exports / "headline.csv").label[0] == AWKWARD
 
 
@@ -90,7 +99,7 @@ def test_merged_machines_stay_apart_and_the_largest_scale_leads(tmp_path):
     write_report(both)
     report = write_report(both)  # its own exports are no runs
     assert (report.runs, report.passed_over) == (3, {})
-    opening, _, rest = Page(report.page).text.partition("Command")
+    opening, _, rest = Page(report.page).text.partition("What differs")
     assert all(text in opening for text in ("3.25", "1.25", "Other CPU", "missed", "2 machines"))
     assert "7.75" not in opening
     assert "7.75" in rest
@@ -157,7 +166,7 @@ def test_a_large_folder_keeps_every_runs_headline(tmp_path, monkeypatch):
         make_run(tmp_path, ours, figure=True)
     shown = Page(write_report(tmp_path).page)
     assert all(text in shown.text for text in ("3.25", "7.75", "are left out"))
-    assert [tag for tag, _ in shown.tags].count("img") == 1
+    assert len(list(tmp_path.glob("exports/demo/*/curve.png"))) == 1
 
 
 def test_nothing_of_the_users_is_overwritten(tmp_path, monkeypatch):
@@ -185,29 +194,88 @@ def test_the_command_names_what_it_passed_over(tmp_path, command, monkeypatch):
     assert "report.html" in output
 
 
-TABLE = pd.DataFrame({"a_b": ["[x] <1> --y", "*" + AWKWARD], "ms": [-1.5e-7, float("nan")], "n": [12345, -1]})
+def test_the_opening_counts_each_papers_claims_and_no_target(tmp_path):
+    def claim(paper, verdict, **figures):
+        origin = "paper" if paper else "target"
+        facts = {"claim": f"{paper} {verdict}", "source": "s", "unit": "x", "ours": 1.5} | figures
+        return Claim(origin=origin, paper=paper, verdict=verdict, **facts)
+
+    run = workbench.start_run("demo", {}, out=tmp_path)
+    claims = [claim("Alpha", "met"), claim("Beta", "missed", published=2), claim("Beta", "missed")]
+    run.table("scorecard", scorecard([*claims, *[claim("", "met")] * 5]))
+    run.finish()
+    opening = " ".join(Page(write_report(tmp_path).page).text.partition("Of the papers'")[2].split())
+    assert opening.startswith("3 claims: 1 met 2 missed")
+    assert "Alpha demo 1 met Beta demo 2 missed" in opening
+    assert "counted apart: 5 met" in opening
+    assert pd.read_csv(tmp_path / "exports/reproduction.csv").missed.tolist() == [0, 2]
 
 
-def test_latex_is_booktabs_with_text_escaped():
-    lines = latex_of(cells_of(TABLE), "one\n\\two").splitlines()
-    assert lines[:5] == [
-        r"% one \two",
-        r"\begin{tabular}{lrr}",
-        r"\toprule",
-        r"a\_b & ms & n \\",
-        r"\midrule",
-    ]
-    assert lines[5] == r"{[}x{]} \textless{}1\textgreater{} -{}-y & $-1.5\times10^{-7}$ & 12345 \\"
-    assert r"\textbackslash{}input\{x\} 50\% a\_b \& \$ \#" in lines[6]
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
-def test_pdflatex_takes_the_export(tmp_path):
-    (tmp_path / "table.tex").write_text(latex_of(cells_of(TABLE), AWKWARD), encoding="utf-8")
-    (tmp_path / "paper.tex").write_text(
-        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
+@pytest.mark.parametrize(
+    ("row", "shown", "lead"),
+    [
+        ({"published": 1.6, "ours": 1.3, "unit": "x"}, ("1.6x", "1.3x"), -50),
+        ({"published": 5, "ours": 6, "unit": "%", "verdict": "missed"}, ("5%", "6%"), -20),
+        ({"published": 5, "ours": 4, "unit": "%"}, ("5%", "4%"), float("nan")),
+        (
+            {"published": 4.0, "ours": 3.0, "unit": "phones", "rule": "at least 4"},
+            ("4 phones", "3 phones"),
+            -25,
+        ),
+        ({"published": 0.0963018773201, "ours": -0.0, "unit": "%", "rule": "±"}, ("0.0963%", "0%"), -100),
+        ({"published": 10, "ours": 5, "unit": "s", "rule": "at most 10"}, ("10 s", "5 s"), 50),
+        ({"published": 1, "ours": 0.9996, "unit": "x"}, ("1x", "0.9996x"), -0.04),
+    ],
+)
+def test_a_claims_digits_and_its_place_in_the_plot(tmp_path, row, shown, lead):
+    run = workbench.start_run("demo", {}, out=tmp_path)
+    run.table(
+        "scorecard",
+        scorecard([Claim(claim="c", source="Table 1", **{"verdict": "met"} | row)]).assign(mine="kept"),
     )
-    subprocess.run(
-        ["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper"], cwd=tmp_path, check=True
-    )
+    (finding,) = findings_of(checked_run(run.finish()), Guide(""))
+    assert (finding.published, finding.ours) == shown
+    assert lead_pct(finding, "ours") == pytest.approx(lead, nan_ok=True)
+    assert scorecard_cells([finding]).rows[0][-1] == "kept"
+
+
+@pytest.mark.parametrize("study", shipped_notebooks())
+def test_a_record_names_its_papers_and_explains_each_miss(study):
+    guide = shipped_guide(study)
+    findings = findings_of(checked_run(RECORDS / study), guide)
+    assert {each.paper for each in findings if each.origin == "paper"} == set(guide.papers)
+    missed = [each for each in findings if each.verdict == "missed"]
+    assert [each.claim for each in missed if not (each.rule and each.cause)] == []
+    assert {each.cause for each in missed} == set(guide.causes.values())
+
+
+@pytest.mark.parametrize("study", shipped_notebooks())
+def test_every_figure_of_a_notebook_has_a_caption(study):
+    calls = ast.walk(ast.parse(find_studies([study])[0].code))
+    saved = [call for call in calls if isinstance(call, ast.Call) and ast.unparse(call.func) == "run.figure"]
+    assert saved and all(len(call.args) == 3 for call in saved)
+
+
+def test_a_figure_stored_without_a_caption_gets_todays(tmp_path):
+    run = workbench.start_run("gnn", {}, out=tmp_path)
+    run.figure("by_size", new_figure(1, 1))
+    run.finish()
+    assert "against the graph's size" in Page(write_report(tmp_path).page).text
+
+
+def test_runs_of_a_study_stand_side_by_side(tmp_path):
+    for graph, times in (("cora", [1.25, 2.25]), ("pubmed", [3.25, 4.25])):
+        run = workbench.start_run("demo", {"scale": "quick", "graph": graph, "seed": 0}, out=tmp_path)
+        run.table("headline", pd.DataFrame({"layer": ["GCN", "GAT"], "time_ms": times}))
+        run.finish()
+    shown = Page(write_report(tmp_path).page)
+    section = shown.text.partition("What differs between the runs")[2].partition("Command")[0]
+    assert "parameter graph" in section and "parameter seed" not in section
+    table = pd.read_csv(tmp_path / "exports/demo/compared.csv")
+    assert list(table.columns) == ["layer", "run", "graph", "time_ms", "id"]
+    assert table.layer.tolist() == ["GCN", "GCN", "GAT", "GAT"]
+    assert table.groupby("graph").time_ms.sum().to_dict() == {"cora": 3.5, "pubmed": 7.5}
+    names = [found["download"] for _, found in shown.tags if "download" in found]
+    assert len(names) == len(set(names))
+    anchors = {f"#{found['id']}" for _, found in shown.tags if "id" in found}
+    assert {found["href"] for _, found in shown.tags if found.get("href", "").startswith("#")} <= anchors

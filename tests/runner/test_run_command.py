@@ -195,6 +195,29 @@ def test_a_broken_run_is_never_complete(tmp_path, cells, cause):
     assert not survivors(tmp_path)
 
 
+@pytest.mark.parametrize("options", [[], slow(["--verbose"])])
+def test_several_studies_print_their_headlines_and_end_with_the_verdicts(tmp_path, options):
+    cells = (
+        "print('chatter'); run.table('second', pd.DataFrame({'n': [1]}))",
+        "from workbench.core.progress import progress\nfor _ in progress(range(2), 'bar'): time.sleep(0.6)",
+        "from workbench.core.scorecard import Claim, scorecard\n"
+        "claim = Claim(claim='c', source='', ours=1, unit='', verdict='met', origin='paper', paper='Alpha')\n"
+        "run.table('scorecard', scorecard([claim])); run.finish()",
+    )
+    names = [stub(tmp_path, *cells, name="a"), stub(tmp_path, "1 / 0")]
+    code, stdout, stderr = finish(start(tmp_path, *names, "--out", "out", "--report", *options))
+    assert (code, stdout.count("== first"), "[2/2]" in stdout) == (1, 2, True)
+    assert ["chatter" in stdout, "== second" in stdout] == [bool(options)] * 2
+    assert "bar" not in stderr
+    ending = stdout.splitlines()[-6:]
+    assert ending[:3] == [
+        "1 of 2 runs are complete; stub failed.",
+        "Of the papers' 1 claim: 1 met.",
+        "  Alpha (a)  1 met",
+    ]
+    assert "report.html" in ending[-1]
+
+
 def test_each_study_has_its_time_out(tmp_path, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, output = command(

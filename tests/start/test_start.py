@@ -7,7 +7,7 @@ from torch import nn
 from torch_geometric import nn as pyg
 
 import workbench
-from workbench import WorkbenchError, gnn, start
+from workbench import WorkbenchError, gnn, motifs, start
 from workbench.core.files import shipped_folder
 from workbench.core.style import new_figure
 from workbench.runner import studies
@@ -53,6 +53,33 @@ def test_the_advice_may_be_none_and_names_the_layers(later_studies):
 def test_a_missing_file_is_an_error(name):
     with pytest.raises(WorkbenchError, match="no file or folder"):
         start.advise(name)
+
+
+@pytest.mark.parametrize("name", ["bert-base-uncased", "gpt2"])
+def test_a_hub_name_needs_no_owner(name):
+    assert start.advise(name).set_index("study").fits["optimize"]
+
+
+def test_a_notebook_finds_files_where_the_lab_was_started(monkeypatch):
+    for folder, rows in ((".", 3), ("notebooks", 1), ("other", 0)):
+        Path(folder).mkdir(exist_ok=True)
+        if rows:
+            Path(folder, "both.csv").write_text("source,target,time\n" + "1,2,3\n" * rows)
+    Path("edges.csv").write_text("source,target,time\n1,2,3\n2,3,4\n")
+    monkeypatch.chdir("notebooks")
+    assert start.advise("edges.csv").study[0] == "motifs"
+    assert motifs.load_graph("edges.csv").num_edges == gnn.load_graph("edges.csv").num_edges == 2
+    assert motifs.load_graph("both.csv").num_edges == 1
+    monkeypatch.chdir("../other")
+    with pytest.raises(WorkbenchError, match="no file or folder"):
+        start.advise("edges.csv")
+
+
+def test_the_table_of_studies_names_the_papers_and_links():
+    table = start.studies()
+    assert table.set_index("study").papers["bitset"] == "BitSET, BitFair"
+    shown = table._repr_html_()
+    assert '<a href="gnn.ipynb">' in shown and '2409.08975">TEACUPS</a>' in shown
 
 
 @pytest.mark.parametrize("kind", ["GCNConv", "GATConv", "SAGEConv", "SGConv", "TAGConv", "GATv2Conv"])

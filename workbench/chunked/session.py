@@ -26,7 +26,7 @@ from workbench.chunked.pool import SessionPool
 from workbench.chunked.prepared import PreparedModel
 from workbench.core.checks import whole_number
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.core.machine import usable_cores
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Session:
         if not isinstance(onnx_path, str | os.PathLike):
             raise WorkbenchError(f"onnx_path must be a file's path, not a {type(onnx_path).__name__}.")
         self.cores = usable_cores() if cores is None else whole_number("cores", cores, 1)
-        self.onnx_path = user_path(onnx_path).absolute()
+        self.onnx_path = input_path(onnx_path).absolute()
         model = self._load()
         self._pool = SessionPool(model.open, self.cores)
         self._signature = Signature(self._pool.single)

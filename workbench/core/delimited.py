@@ -14,7 +14,7 @@ from packaging.version import Version
 from workbench.core import provenance
 from workbench.core.delimiters import Row, best_sample, error_at, is_comment, marked_ids, split_rows
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.core.headers import HeaderFinder
 from workbench.core.text_files import read_text
 from workbench.core.user_tables import Table, column_key, is_number
@@ -91,7 +91,7 @@ def read_delimited(
         known_names: `column_key`s that mark a header even where the data is text too.
         min_columns: 1 allows a table of one column.
     """
-    path = user_path(path)
+    path = input_path(path)
     return parse_delimited(read_text(path), path, header, known_names, min_columns)
 
 

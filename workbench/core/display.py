@@ -8,7 +8,7 @@ import pandas as pd
 def three_digits(value: float) -> str:
     if math.isnan(value):
         return ""
-    return f"{value:.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"
+    return f"{value:.0f}" if 100 <= abs(value) < 1e15 else f"{value + 0.0:.3g}"  # adding drops a zero's sign
 
 
 def html_of(table: pd.DataFrame, index: bool = False) -> str:

@@ -40,6 +40,17 @@ def user_path(path: str | os.PathLike[str]) -> Path:
         ) from None
 
 
+def input_path(path: str | os.PathLike[str]) -> Path:
+    """As `user_path`, for what is read.
+
+    JupyterLab starts a kernel in `notebooks/`, so a file that is not there may lie in the folder above.
+    """
+    given = user_path(path)
+    if os.path.lexists(given) or not os.path.lexists(above := ".." / given):
+        return given
+    return above if Path.cwd().name == "notebooks" else given
+
+
 def cache_folder() -> Path:
     """The user's cache of downloads and calibrations."""
     chosen = os.environ.get("WORKBENCH_CACHE")

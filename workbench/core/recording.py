@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from workbench.core import provenance
 from workbench.core.display import ReadableTable
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import sha256_of, write_atomically
+from workbench.core.kernel import executed_cells, ipython_shell, latest_pass
 from workbench.core.manifest import (
     FILE_NAME,
     FOLDER_VARIABLE,
@@ -32,6 +32,8 @@ from workbench.core.timing import SAMPLES_COLUMN
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_starting_cells: list[int] = []  # the place of each of this kernel's runs among its executed cells
 
 
 class RunWriter:
@@ -64,6 +66,8 @@ class RunWriter:
         self._supervised = supervised
         self._finished = False
         self._unsaved: set[str] = set()
+        self._starting_cell = len(executed_cells()) - 1
+        _starting_cells.append(self._starting_cell)
         provenance.open_runs.add(self)
 
     def table(self, name: str, frame: pd.DataFrame, caption: str = "") -> pd.DataFrame:
@@ -153,13 +157,20 @@ class RunWriter:
             )
         self._manifest["data"][name] = sha256
 
-    def finish(self) -> Path:
+    def finish(self, *, announce: bool = False) -> Path:
         """Declare that the notebook reached its end. A run without a scorecard gets an empty one.
+
+        Args:
+            announce: whether to print the run's id, or on a second call that nothing more was saved.
 
         Returns:
             The run's folder, for `load_run`.
         """
         if self._finished:
+            if announce:
+                print(
+                    f"Nothing more was saved: run {self.folder.name} had ended. Run all cells for a new run."
+                )
             return self.folder
         if self._unsaved:
             raise WorkbenchError(
@@ -177,6 +188,8 @@ class RunWriter:
             close_run(self.folder, self._manifest, "complete")
         self._finished = True
         provenance.open_runs.discard(self)
+        if announce:
+            print("Saved as run", self.folder.name)
         return self.folder
 
     def _begin(self, what: str, name: str) -> bool:
@@ -184,7 +197,7 @@ class RunWriter:
         if not self._finished:
             self._unsaved.add(f"{what} {checked_name(what, name)}")
             return True
-        if self._supervised or _shell() is None:
+        if self._supervised or ipython_shell() is None:
             raise WorkbenchError(f"This run is finished; call start_run again to save {what} {name!r}.")
         print(f"This run is finished, so {what} {name!r} is not saved. Run all cells to make a new run.")
         return False
@@ -196,12 +209,11 @@ class RunWriter:
 
     def _save_executed_cells(self) -> None:
         """Outside the runner the notebook's file is unknown, so keep the cells in the order they ran."""
-        shell = _shell()
-        if shell is None:
+        if not (cells := executed_cells()):
             return
         import nbformat
 
-        sources = [source for source in shell.history_manager.input_hist_raw if source]
+        sources = latest_pass(cells, _starting_cells[0], min(self._starting_cell, len(cells) - 1))
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(text) for text in sources])
         write_atomically(self.folder / NOTEBOOK_NAME, nbformat.writes(notebook))
         self._manifest["code"]["notebook"] = provenance.hash_of(sources)
@@ -242,10 +254,6 @@ def start_run(study: str, parameters: Mapping[str, Any], *, out: str | Path | No
 
 def _is_numbered(frame: pd.DataFrame) -> bool:
     return frame.index.name is None and pd.api.types.is_integer_dtype(frame.index)
-
-
-def _shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def _plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.core.manifest import FILE_NAME, read_manifest
 from workbench.core.scorecard import with_origins
 from workbench.core.table_files import read_table
@@ -65,7 +65,7 @@ def load_run(folder: str | Path) -> Run:
         >>> workbench.load_run(writer.finish()).tables["sizes"].to_dict("records")
         [{'graph': '007', 'edges': 5278}]
     """
-    folder = user_path(folder)
+    folder = input_path(folder)
     manifest = read_manifest(folder)
     try:
         tables = {name: read_table(folder, entry) for name, entry in manifest["tables"].items()}

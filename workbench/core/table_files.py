@@ -80,17 +80,23 @@ def _stored(column: pd.Series) -> tuple[pd.Series, dict[str, Any]]:
 
 def write_table(folder: Path, relative_path: str, frame: pd.DataFrame) -> dict[str, Any]:
     """Write `frame` and return its manifest entry."""
+    content, columns = csv_of(frame, relative_path)
+    write_atomically(folder / relative_path, content)
+    return {"file": relative_path, "sha256": sha256_of(folder / relative_path), "columns": columns}
+
+
+def csv_of(frame: pd.DataFrame, what: str) -> tuple[bytes, list[dict[str, Any]]]:
+    """The file's content, and what is needed to read each column back."""
     names = [str(name) for name in frame.columns]
     if len(set(names)) < len(names) or not names:
-        raise WorkbenchError(f"{relative_path} needs columns with distinct names, not {names}.")
+        raise WorkbenchError(f"{what} needs columns with distinct names, not {names}.")
     cells, columns = {}, []
     for name, (_, column) in zip(names, frame.items(), strict=True):
         cells[_guard(name)], facts = _stored(column)
         columns.append({"name": name, **facts})
     # With CRLF as the line end, the writer also quotes text that holds a lone CR.
     text = pd.DataFrame(cells).to_csv(index=False, lineterminator="\r\n")
-    write_atomically(folder / relative_path, text.encode(errors="backslashreplace"))
-    return {"file": relative_path, "sha256": sha256_of(folder / relative_path), "columns": columns}
+    return text.encode(errors="backslashreplace"), columns
 
 
 def read_table(folder: Path, entry: dict[str, Any]) -> pd.DataFrame:

@@ -10,13 +10,13 @@ import cloudpickle
 
 from workbench.core import provenance
 from workbench.core.errors import WorkbenchError, first_line, unknown_name
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 
 
 def load_object(location: str, what: str) -> Any:
     """What `file.py:name` names. The file is run as it is now, and recorded in every open run."""
     file, _, name = location.rpartition(":")
-    path = user_path(file)
+    path = input_path(file)
     if not (path.is_file() and name.isidentifier()):
         raise WorkbenchError(
             f"{what} must be an existing file and a function in it, as net.py:build, not {location!r}."

@@ -19,6 +19,14 @@ def slider(label: str, options: Sequence[Any], value: Any) -> Any:
     )
 
 
+def with_whole_labels(controls: Sequence[Any]) -> Sequence[Any]:
+    """ipywidgets cuts a label at 80 pixels."""
+    label_ch = max(len(control.description) for control in controls) + 2
+    for control in controls:
+        control.style.description_width, control.layout.width = f"{label_ch}ch", f"{label_ch + 45}ch"
+    return controls
+
+
 def under_controls(draw: Callable[..., Figure], controls: Sequence[Any]) -> Any:
     """`draw` takes the controls' values in order. Bad input leaves the last picture, above its message."""
     import ipywidgets
@@ -31,7 +39,7 @@ def under_controls(draw: Callable[..., Figure], controls: Sequence[Any]) -> Any:
         except WorkbenchError as error:
             message.value = str(error)
 
-    for control in controls:
+    for control in with_whole_labels(controls):
         control.observe(redraw, "value")
     redraw()
     return ipywidgets.VBox([*controls, ipywidgets.VBox([picture, message], layout=_UNSTRETCHED)])

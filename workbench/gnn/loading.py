@@ -13,7 +13,7 @@ from torch_geometric.utils import to_undirected
 
 from workbench.core import catalogue
 from workbench.core.errors import WorkbenchError, unknown_name
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.gnn import generators
 from workbench.gnn.graph_files import read_graph_file
 
@@ -80,7 +80,7 @@ def load_graph(
     """
     if not isinstance(name_or_path, str | os.PathLike):
         raise WorkbenchError(f"load_graph takes a name or a path, not a {type(name_or_path).__name__}.")
-    name, path = name_or_path.lower() if isinstance(name_or_path, str) else "", user_path(name_or_path)
+    name, path = name_or_path.lower() if isinstance(name_or_path, str) else "", input_path(name_or_path)
     if name in catalogue_graphs():
         graph = _from_catalogue(name)
     elif match := _GENERATED.fullmatch(name):

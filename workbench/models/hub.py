@@ -13,7 +13,8 @@ from tqdm import tqdm
 from workbench.core.catalogue import is_offline
 from workbench.core.errors import WorkbenchError, first_line
 from workbench.core.extras import require
-from workbench.core.files import user_path
+from workbench.core.files import input_path
+from workbench.core.progress import bar_options
 
 SAFETENSORS = "model*.safetensors"
 _SETTINGS = ("*.json", "*.txt", "*.model")
@@ -29,11 +30,12 @@ class _Bar(tqdm):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options.pop("name", None)
-        super().__init__(*arguments, **{**options, "delay": 1.0, "leave": False})
+        super().__init__(*arguments, **options | bar_options())
 
     def display(self, *arguments: Any, **options: Any) -> bool:
         # The hub renames its bars when it ends, which draws them whatever the delay.
-        return bool(self.n and time() > self.start_t + self.delay and super().display(*arguments, **options))
+        is_due = not self.disable and self.n and time() > self.start_t + self.delay
+        return bool(is_due and super().display(*arguments, **options))
 
 
 def model_folder(
@@ -56,7 +58,7 @@ def model_folder(
     """
     if not isinstance(name_or_folder, str | os.PathLike):
         raise WorkbenchError(f"A model is a Hugging Face name or a folder, not {name_or_folder!r:.60}.")
-    folder, name = user_path(name_or_folder), str(name_or_folder)
+    folder, name = input_path(name_or_folder), str(name_or_folder)
     if name_or_folder and folder.is_dir():
         return folder.absolute()
     if not isinstance(name_or_folder, str) or folder.exists() or name.startswith(("/", ".", "~")):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from workbench.core import catalogue
 from workbench.core.errors import WorkbenchError, unknown_name
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.motifs.edge_tables import Options, graph_from_file, graph_from_frame
 from workbench.motifs.generator import generate
 from workbench.motifs.graph import TemporalGraph
@@ -76,7 +76,7 @@ def load_graph(
         raise WorkbenchError(
             f"load_graph takes a name, a path or a DataFrame, not a {type(source).__name__}."
         )
-    name, path = source.lower() if isinstance(source, str) else "", user_path(source)
+    name, path = source.lower() if isinstance(source, str) else "", input_path(source)
     if name in catalogue_graphs():
         options = replace(options, columns=columns or _CATALOGUE_COLUMNS.get(name))
         return graph_from_file(catalogue.fetch(name)[0], name, options)

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from workbench.core.checks import whole_number
 from workbench.core.machine import usable_cores
+from workbench.core.progress import bar_options
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,7 +36,7 @@ class Workers:
         self._left = threading.Event()
         self._pool = ThreadPoolExecutor(self.threads, "motifs")
         layout = "{desc}: {percentage:5.1f}%|{bar}| {elapsed}"
-        options = {"leave": False, "mininterval": 1.0, "miniters": 0, "delay": 1.0, "ncols": 80}
+        options = bar_options() | {"miniters": 0}
         self._bar = tqdm(total=1.0, desc=title, bar_format=layout, **options) if title else None
 
     def __enter__(self) -> Self:

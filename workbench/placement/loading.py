@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.core import catalogue
 from workbench.core.errors import WorkbenchError, unknown_name
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.placement import plan
 from workbench.placement.formats import hope, json_files, native, partitioning
 from workbench.placement.problem import Problem
@@ -45,7 +45,7 @@ def load(path: str | Path | Mapping[str, Any], cpu_threads: int = 2) -> Problem:
         return _from_content(dict(path), Path("problem"))
     if not isinstance(path, str | os.PathLike):
         raise WorkbenchError(f"load takes a path, not a {type(path).__name__}. For a model, use profile.")
-    path = user_path(path)
+    path = input_path(path)
     if path.parts[:1] in (("hope",), ("dnn-partitioning",)) and not os.path.lexists(path):
         path = from_catalogue(path)
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long

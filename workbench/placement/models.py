@@ -12,7 +12,7 @@ from workbench.core import provenance
 from workbench.core.checks import number, of_type, whole_number
 from workbench.core.errors import WorkbenchError
 from workbench.core.extras import require
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.placement.devices import Device
 from workbench.placement.plan import Plan
 from workbench.placement.problem import Problem
@@ -171,7 +171,7 @@ def source_of(model: Any, in_torch: bool = False) -> Source:
     if isinstance(model, OnnxModel):
         return OnnxSource(model)
     if isinstance(model, str | os.PathLike):
-        path = user_path(model)
+        path = input_path(model)
         source = OnnxSource(OnnxModel(path, path.stem))
         provenance.note_file(path)
         return source

@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench.core.checks import number, whole_number
 from workbench.core.errors import WorkbenchError, unknown_name
-from workbench.core.files import user_path, write_atomically
+from workbench.core.files import input_path, user_path, write_atomically
 from workbench.placement.formats import json_files
 from workbench.placement.problem import OBJECTIVES, Problem
 
@@ -87,7 +87,7 @@ class Plan:
     @staticmethod
     def load(path: str | Path) -> Plan:
         """Read what `save` wrote."""
-        path = user_path(path)
+        path = input_path(path)
         content = json_files.read(path)
         with json_files.naming(path):
             return _from_content(content)

@@ -20,6 +20,7 @@ import pandas as pd
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import write_atomically
 from workbench.core.manifest import FOLDER_VARIABLE, close_run, create_run, read_manifest, write_manifest
+from workbench.core.progress import TERMINAL_VARIABLE
 from workbench.core.runs import load_run
 from workbench.core.table_files import read_table
 from workbench.runner.freshness import request_key
@@ -52,8 +53,12 @@ def run_study(
     timeout_s: float = math.inf,
     on_table: TableCallback = lambda name, caption, table: None,
     slurm: dict[str, Any] | None = None,
+    is_quiet: bool = False,
 ) -> Outcome:
-    """Run a notebook in a fresh kernel. A failure is returned, not raised, so that other studies go on."""
+    """Run a notebook in a fresh kernel. A failure is returned, not raised, so that other studies go on.
+
+    With `is_quiet`, what the cells print stays in the run's notebook, and only their warnings are passed on.
+    """
     folder, recorder = None, None
     with _caught_signals() as signals, ExitStack() as stack:
         try:
@@ -75,6 +80,7 @@ def run_study(
             write_atomically(folder / _RESERVE_NAME, bytes(_RESERVE_BYTES))
             reporter = _TableReporter(folder, on_table)
             job = {"source": study.source, "folder": folder, "scratch": scratch, "parameters": parameters}
+            job["is_quiet"] = is_quiet
             status, cause = _supervise(job, timeout_s, signals, [reporter.report_new, recorder.watch.collect])
             if status == "complete":
                 _check_finished(folder)
@@ -134,6 +140,7 @@ def _supervise(
 ) -> tuple[str, str | None]:
     """Run the worker to its end, doing the `chores` a few times a second and once more afterwards."""
     mark, deadline = new_mark(), time.monotonic() + timeout_s
+    variables = {FOLDER_VARIABLE: str(job["folder"]), TERMINAL_VARIABLE: str(int(os.isatty(2))), mark: "1"}
     cause_read_fd, cause_write_fd = os.pipe()  # a pipe, since the disk may be full
     with (
         os.fdopen(cause_read_fd, "rb") as cause_pipe,
@@ -142,7 +149,7 @@ def _supervise(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**kernel_environment(), FOLDER_VARIABLE: str(job["folder"]), mark: "1"},
+            env={**kernel_environment(), **variables},
             pass_fds=[cause_write_fd],
             start_new_session=True,
         ) as worker,

@@ -15,6 +15,7 @@ from workbench.core.machine import machine_facts
 from workbench.core.provenance import hash_of
 from workbench.core.runs import Run, load_run
 from workbench.core.table_files import write_table
+from workbench.runner.comparing import stacked, unused_name
 from workbench.runner.execute import Outcome, run_study
 from workbench.runner.freshness import PastRuns, request_key
 from workbench.runner.grid import Point
@@ -93,7 +94,7 @@ def merge(
     grid_id = hash_of(sorted(request_key(study, point.parameters) for point in points))[:8]
     folder, merged = out / "sweeps" / f"{study.name}-{grid_id}", {}
     for name, runs in parts.items():
-        table = _stacked([run.tables[name] for _, run in runs])
+        table = stacked([run.tables[name] for _, run in runs])
         labels = [_labels(point, run, table.columns) for point, run in runs]
         rows = [row for row, (_, run) in zip(labels, runs, strict=True) for _ in run.tables[name].index]
         table = pd.concat([pd.DataFrame(rows, columns=list(labels[0])), table], axis=1)
@@ -103,20 +104,6 @@ def merge(
     return merged
 
 
-def _stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """Every column of any table. Whole numbers stay whole where other runs leave gaps."""
-    columns = {}
-    for name in dict.fromkeys(name for table in tables for name in table):
-        parts = [table[name] if name in table else pd.Series(None, table.index, object) for table in tables]
-        column = pd.concat([part.astype(object) for part in parts], ignore_index=True)
-        kind = pd.api.types.infer_dtype(column.dropna())
-        if kind in ("floating", "mixed-integer-float"):
-            columns[name] = column.where(column.notna()).astype(float)
-        else:
-            columns[name] = column.where(column.notna()) if column.hasnans else column.infer_objects()
-    return pd.DataFrame(columns)
-
-
 def _labels(point: Point, run: Run, taken: Collection[str]) -> dict[str, object]:
     labels: dict[str, object] = {}
     for name, value in [
@@ -124,8 +111,8 @@ def _labels(point: Point, run: Run, taken: Collection[str]) -> dict[str, object]
         ("machine", run.manifest["machine"]["id"]),
         *point.varied.items(),
     ]:
-        while name in taken or name in labels:
-            name = f"sweep_{name}"
-        labels[name] = as_typed(value) if isinstance(value, list | tuple | dict) else value
+        labels[unused_name(name, [*taken, *labels])] = (
+            as_typed(value) if isinstance(value, list | tuple | dict) else value
+        )
     ours = list(labels.items())
     return dict(ours[2:] + ours[:2])

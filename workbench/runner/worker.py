@@ -109,7 +109,7 @@ def _execute(job: dict[str, Any]) -> str | None:
             kernel_manager_class=_kernel_manager(Path(job["scratch"])),
             extra_arguments=arguments,
             progress_bar=False,
-            stdout_file=sys.stdout,
+            stdout_file=None if job["is_quiet"] else sys.stdout,
             stderr_file=sys.stderr,
         )
     except DeadKernelError:

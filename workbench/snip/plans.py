@@ -12,7 +12,7 @@ import pandas as pd
 from workbench.core import provenance
 from workbench.core.checks import of_type, whole_number
 from workbench.core.errors import WorkbenchError, unknown_name
-from workbench.core.files import file_path, user_path, write_atomically
+from workbench.core.files import file_path, input_path, write_atomically
 from workbench.core.text_files import encoding_of, open_text
 from workbench.snip.products import FP4, FP8, HIGH, Recipe
 
@@ -106,7 +106,7 @@ class Plan:
     @classmethod
     def load(cls, path: str | Path) -> "Plan":
         """Read a file that `save` wrote."""
-        path = user_path(path)
+        path = input_path(path)
         with open_text(path, encoding_of(path)) as file:
             text = file.read(_MAX_CHARACTERS + 1)
         if len(text) > _MAX_CHARACTERS:

@@ -2,20 +2,22 @@
 
 import json
 import re
-import tomllib
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from html import escape
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pandas as pd
 
+from workbench.core.catalogue import is_offline
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.models.hub import model_folder
+from workbench.runner.guides import Guide, guide_of
 from workbench.runner.studies import START, Study, find_studies
 
 _NAMED_KINDS = 6
@@ -24,48 +26,44 @@ _OPTIMIZE = "optimize"  # the row of the start notebook's guide
 _ORDER_OF_KIND = {"makes it faster": 0, "simulator": 2}
 
 
-@dataclass(frozen=True)
-class _Guide:
-    purpose: str
-    call: str = ""
-    classes: list[str] = field(default_factory=list)
-    base_classes: list[str] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)
-    hub_models: bool = False
-    hub_needs: list[str] = field(default_factory=list)
-    hub_refuses: list[str] = field(default_factory=list)
-    hub_calls: dict[str, str] = field(default_factory=dict)
-    kind: str = ""
-    caveat: str = ""
+def _guides() -> list[tuple[Study, Guide]]:
+    return [(study, guide_of(study)) for study in find_studies() if study.name != START]
 
 
-def _guides() -> list[tuple[Study, _Guide]]:
-    return [(study, _guide_of(study)) for study in find_studies() if study.name != START]
+class _StudiesTable(pd.DataFrame):
+    """A DataFrame that a notebook shows with links to the papers and the notebooks."""
 
+    def _repr_html_(self) -> str:
+        urls = {name: each.get("url") for _, guide in _guides() for name, each in guide.papers.items()}
 
-def _guide_of(study: Study) -> _Guide:
-    path = study.path.with_suffix(".toml")
-    if not path.exists():
-        return _Guide(study.title)
-    try:
-        return _Guide(**tomllib.loads(path.read_text(encoding="utf-8")))
-    except (tomllib.TOMLDecodeError, TypeError) as error:
-        raise WorkbenchError(f"{path} is not a study's guide: {error}.") from error
+        def link(text: str, url: str | None) -> str:
+            return f'<a href="{escape(url)}">{escape(text)}</a>' if url else escape(text)
+
+        def papers(names: str) -> str:
+            return ", ".join(link(name, urls.get(name)) for name in names.split(", "))
+
+        formatters = dict.fromkeys(self.columns, lambda value: escape(str(value)))
+        formatters |= {"notebook": lambda name: link(name, quote(name)), "papers": papers}
+        with pd.option_context("display.max_colwidth", None):
+            return self.to_html(index=False, escape=False, formatters=formatters, border=0)
 
 
 def studies() -> pd.DataFrame:
     """A row for each installed study: what it is for, its notebook, and the call to take away.
 
     Returns:
-        The columns `study`, `purpose`, `notebook` and `call`.
+        The columns `study`, `purpose`, `notebook`, `call` and `papers`. A notebook shows them with links.
 
     Example:
         >>> from workbench import start
         >>> "gnn" in set(start.studies().study)
         True
     """
-    rows = [(study.name, guide.purpose, study.path.name, guide.call) for study, guide in _guides()]
-    return pd.DataFrame(rows, columns=["study", "purpose", "notebook", "call"])
+    rows = [
+        (study.name, guide.purpose, study.path.name, guide.call, ", ".join(guide.papers))
+        for study, guide in _guides()
+    ]
+    return _StudiesTable(rows, columns=["study", "purpose", "notebook", "call", "papers"])
 
 
 def advise(model: Any) -> pd.DataFrame:
@@ -86,12 +84,11 @@ def advise(model: Any) -> pd.DataFrame:
         'it handles 2 GCNConv...'
     """
     guides = [
-        (_OPTIMIZE if each.name == START else each.name, each, _guide_of(each)) for each in find_studies()
+        (_OPTIMIZE if each.name == START else each.name, each, guide_of(each)) for each in find_studies()
     ]
     config = None
     if isinstance(model, str | Path):
-        _require_file_or_hub_name(model, [guide for *_, guide in guides])
-        config = _hub_config(model)
+        config = _config_of_named(model, [guide for *_, guide in guides])
     rows = []
     for name, study, guide in guides:
         own_call = ""
@@ -123,7 +120,7 @@ def _hub_config(name: str | Path) -> dict[str, Any] | None:
     return None
 
 
-def _fit_of_config(config: dict[str, Any], guide: _Guide) -> tuple[bool, str, str]:
+def _fit_of_config(config: dict[str, Any], guide: Guide) -> tuple[bool, str, str]:
     """With the guide's call for this architecture, if it has one."""
     architecture = (config.get("architectures") or [config["model_type"]])[0]
     fits = (
@@ -140,7 +137,7 @@ def _matches(kind: type, patterns: list[str]) -> bool:
     return any(fnmatchcase(f"{kind.__module__}.{kind.__name__}", pattern) for pattern in patterns)
 
 
-def _fit(model: Any, guide: _Guide) -> tuple[bool, str]:
+def _fit(model: Any, guide: Guide) -> tuple[bool, str]:
     handled: Counter[str] = Counter()
     others: Counter[str] = Counter()
 
@@ -167,8 +164,8 @@ def _counted(kinds: Counter[str]) -> str:
     return named + (f" and {len(kinds) - _NAMED_KINDS} more kinds" if len(kinds) > _NAMED_KINDS else "")
 
 
-def _fit_of_name(name: str | Path, guide: _Guide) -> tuple[bool, str]:
-    path = user_path(name)
+def _fit_of_name(name: str | Path, guide: Guide) -> tuple[bool, str]:
+    path = input_path(name)
     if not path.exists():
         if guide.hub_needs or guide.hub_refuses:
             return False, "it takes only some models, and this one's config could not be fetched"
@@ -179,19 +176,25 @@ def _fit_of_name(name: str | Path, guide: _Guide) -> tuple[bool, str]:
     return False, f"it does not read {path.name or path}"
 
 
-def _is_among(file: Path, guide: _Guide) -> bool:
+def _is_among(file: Path, guide: Guide) -> bool:
     name = re.sub(r"\.(gz|bz2|xz)$", "", file.name.lower())
     return any(fnmatchcase(name, pattern) for pattern in guide.files)
 
 
-def _require_file_or_hub_name(name: str | Path, guides: list[_Guide]) -> None:
-    is_hub_name = (
+def _config_of_named(name: str | Path, guides: list[Guide]) -> dict[str, Any] | None:
+    """As `_hub_config`, but a name that can be neither a file nor a model is an error."""
+    is_present = str(name) and input_path(name).exists()
+    may_be_on_hub = (
         isinstance(name, str)
-        and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
+        and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
         and not re.search(r"\.[a-z]{2,4}$", name)
         and not any(_is_among(Path(name), guide) for guide in guides)
     )
-    if not is_hub_name and not (str(name) and user_path(name).exists()):
+    config = _hub_config(name) if is_present or may_be_on_hub else None
+    # The oldest models have no owner, as bert-base-uncased. Only the hub tells those from a typo.
+    looks_right = "/" in str(name) or (is_offline() and re.search(r"[\d-]", str(name)))
+    if not (config or is_present or (may_be_on_hub and looks_right)):
         raise WorkbenchError(
             f"{str(name)!r} is no file or folder, and no Hugging Face name like owner/model."
         )
+    return config

@@ -8,13 +8,13 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.core.display import html_of, three_digits
+from workbench.core.display import html_of
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import shipped_folder, user_path
+from workbench.core.files import input_path, shipped_folder
 from workbench.core.manifest import default_out, read_manifest
 from workbench.core.table_files import read_table
+from workbench.runner.comparing import outcomes_of, setting_of
 from workbench.runner.finding import StoredRun, find_runs
-from workbench.runner.wording import as_typed
 
 
 def past_runs(*folders: str | Path) -> pd.DataFrame:
@@ -33,7 +33,7 @@ def past_runs(*folders: str | Path) -> pd.DataFrame:
         >>> len(start.past_runs("runs").query("study == 'toy'"))
         2
     """
-    given = [user_path(folder) for folder in folders if folder != ""]
+    given = [input_path(folder) for folder in folders if folder != ""]
     if absent := [folder for folder in given if not folder.is_dir()]:
         raise WorkbenchError(f"{absent[0]} is not a folder.")
     usual = [default_out().parent, shipped_folder("notebooks").parent / "results" / "reference"]
@@ -51,7 +51,7 @@ def past_runs(*folders: str | Path) -> pd.DataFrame:
 
 
 def stored_run(folder: str | Path) -> StoredRun:
-    path = user_path(folder)
+    path = input_path(folder)
     return StoredRun(path, read_manifest(path))
 
 
@@ -79,21 +79,7 @@ def side_by_side(left: str | Path, right: str | Path) -> pd.DataFrame:
 
 def _facts(folder: str | Path) -> dict[str, str]:
     run = stored_run(folder)
-    manifest, tables = run.manifest, run.manifest["tables"]
-    # One table is enough here, and a widget must answer at once.
-    claims = read_table(run.folder, tables["scorecard"]) if "scorecard" in tables else pd.DataFrame()
-    return {
-        "run": f"{manifest['study']} {manifest['id']}",
-        "machine": run.machine,
-        **{f"parameter {name}": as_typed(value) for name, value in manifest["parameters"].items()},
-        **{f"code {name}": digest[:8] for name, digest in manifest["code"].items()},
-        **{f"data {name}": digest[:8] for name, digest in manifest["data"].items()},
-        **{
-            claim.claim: f"{three_digits(pd.to_numeric(claim.ours, errors='coerce'))} {claim.unit} "
-            f"({claim.kind}, {claim.verdict})"
-            for claim in claims.itertuples()
-        },
-    }
+    return {"run": f"{run.manifest['study']} {run.manifest['id']}"} | setting_of(run) | outcomes_of(run)
 
 
 def browser(runs: pd.DataFrame) -> Any:
@@ -116,10 +102,12 @@ def browser(runs: pd.DataFrame) -> Any:
     if runs.empty:
         return ipywidgets.HTML("There are no complete runs yet.")
     options = [(f"{run.study} {run.id} {run.scale}", run.folder) for run in runs.itertuples()]
-    half, wide = ipywidgets.Layout(width="50%", overflow="auto"), ipywidgets.Layout(width="95%")
+    # The newest run meets the next of its study, or else itself.
+    alike = [place for place, study in enumerate(runs.study) if study == runs.study.iloc[0]]
+    half, wide = ipywidgets.Layout(width="48%", margin="0 1%"), ipywidgets.Layout(width="95%")
     pickers = [
         ipywidgets.Dropdown(options=options, index=index, description=side, layout=wide)
-        for side, index in (("left", 0), ("right", min(1, len(options) - 1)))
+        for side, index in (("left", 0), ("right", alike[:2][-1]))
     ]
     shown = ipywidgets.Dropdown(description="show")
     panes, differences = [ipywidgets.HTML(), ipywidgets.HTML()], ipywidgets.HTML()
@@ -172,4 +160,6 @@ def _pane(folder: str, item: str | None) -> str:
 
 def _html(table: pd.DataFrame, index: bool) -> str:
     cells = html_of(table, index)
-    return f'<div class="jp-RenderedHTMLCommon" style="line-height: 1.3; padding: 0">{cells}</div>'
+    # The grid keeps a wide table within its pane, where it scrolls.
+    style = "line-height: 1.3; padding: 0; display: grid; justify-content: start; overflow-x: auto"
+    return f'<div class="jp-RenderedHTMLCommon" style="{style}">{cells}</div>'

@@ -1,4 +1,4 @@
-"""The README's table of studies, from the runs of record. `make readme` writes it."""
+"""The README's table of studies and its plot, from the runs of record. `make readme` writes them."""
 
 import re
 import sys
@@ -6,30 +6,23 @@ from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 
-import pandas as pd
-
-from workbench.core.claims import Ours, published_claims
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import write_atomically
-from workbench.core.runs import Run, load_run
+from workbench.core.runs import load_run
 from workbench.core.scorecard import counted
+from workbench.core.style import files_of
+from workbench.runner.finding import checked_run
+from workbench.runner.guides import shipped_guide
+from workbench.runner.report.reproduction import plot_reproduction
+from workbench.runner.report.verdicts import Paper, findings_of, papers_of
 from workbench.start.advice import studies
 
 _TABLE = re.compile(r"(?<=<!-- `make readme` writes this table\. -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
-def paper_verdicts(run: Run) -> pd.DataFrame:
-    """The `paper`, `claim` and `verdict` of each published claim, from a run at the paper's scale."""
-    card = run.tables["scorecard"].query("origin == 'paper'")
-    if card.rule.fillna("").ne("").all():
-        return card[["paper", "claim", "verdict"]]
-    # A run that was stored without its rules: judge its figures by today's.
-    figures = {row.claim: Ours(row.ours, row.low, row.high) for row in card.itertuples()}
-    claims = published_claims(f"workbench.{run.manifest['study']}.study").values()
-    if absent := [claim.claim for claim in claims if claim.claim not in figures]:
-        raise WorkbenchError(f"{run.folder} has no figure for {absent[0]!r}; make the run again.")
-    rows = [(claim.paper, claim.claim, claim.judged(figures[claim.claim]).verdict) for claim in claims]
-    return pd.DataFrame(rows, columns=["paper", "claim", "verdict"])
+def _papers(checkout: Path, study: str) -> list[Paper]:
+    run, guide = checked_run(checkout / "results/reference" / study), shipped_guide(study)
+    return papers_of(run, findings_of(run, guide), guide)
 
 
 def table_of_studies(checkout: Path) -> str:
@@ -42,12 +35,13 @@ def _lines(checkout: Path) -> Iterator[str]:
     for study in studies().itertuples():
         folder = f"results/reference/{study.study}"
         run = load_run(checkout / folder)
-        claims = paper_verdicts(run)
-        verdicts += list(claims.verdict)
-        papers = claims.groupby("paper", sort=False).verdict
+        papers = {
+            paper.name: [each.verdict for each in paper.findings] for paper in _papers(checkout, study.study)
+        }
+        verdicts += [verdict for found in papers.values() for verdict in found]
         cells = (
             f"**[{study.study}](docs/{study.study}.md)**<br>{study.purpose}",
-            "<br>".join(f"**{paper}**: {counted(found)}" for paper, found in papers),
+            "<br>".join(f"**{paper}**: {counted(found)}" for paper, found in papers.items()),
             import_module(f"workbench.{study.study}.study.headline").headline(run.tables)
             + f" [Notebook]({folder}/notebook.ipynb)",
         )
@@ -63,5 +57,11 @@ def with_table(readme: Path) -> str:
     return text
 
 
+def main(readme: Path) -> None:
+    write_atomically(readme, with_table(readme))
+    papers = [paper for study in studies().study for paper in _papers(readme.parent, study)]
+    write_atomically(readme.parent / "docs/reproduction.png", files_of(plot_reproduction(papers))["png"])
+
+
 if __name__ == "__main__":
-    write_atomically(Path(sys.argv[1]), with_table(Path(sys.argv[1])))
+    main(Path(sys.argv[1]))

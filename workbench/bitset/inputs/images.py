@@ -17,7 +17,7 @@ from workbench.bitset.inputs import labels as labelling
 from workbench.bitset.inputs.pictures import Preprocessing, decode
 from workbench.bitset.inputs.stores import Store
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 
 Preprocess = Callable[[Image.Image], Tensor]
 _SUFFIXES = (
@@ -98,7 +98,7 @@ def open_images(source: Any, labels: Any = None) -> Images:
         found = (
             labelling.from_folders(names)
             if labels == "folders"
-            else labelling.from_table(user_path(labels), names)
+            else labelling.from_table(input_path(labels), names)
         )
     return Images(source, names, list(range(count)), found)
 

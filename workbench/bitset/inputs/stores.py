@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from workbench.core import provenance
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 
 MAX_FILE_BYTES = 256 * 2**20
 _READ_ERRORS = (
@@ -30,7 +30,7 @@ class Store:
     """`names` are paths inside it, sorted, without hidden files."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.path = user_path(location)
+        self.path = input_path(location)
         if not os.fspath(location) or not self.path.exists():
             raise WorkbenchError(f"There is no folder or archive {os.fspath(location)!r}.")
         with self._reading(""):

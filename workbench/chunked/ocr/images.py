@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.core.errors import WorkbenchError
 from workbench.core.extras import require
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 
 MAX_PIXELS = 150_000_000
 
@@ -18,7 +18,7 @@ MAX_PIXELS = 150_000_000
 def load_bgr(image: Any, name: str = "The image") -> np.ndarray:
     """From a path, a file's bytes, a Pillow image, or an array: grey, RGB or RGBA."""
     if isinstance(image, str | os.PathLike):
-        image = user_path(image)
+        image = input_path(image)
         name = f"{name} ({image})"
     try:
         pixels = image if isinstance(image, np.ndarray) else _decoded(image, name)

@@ -12,6 +12,7 @@ from workbench.chunked.study.figures import timeline_figure
 from workbench.chunked.study.models import Model
 from workbench.chunked.study.strategies import AUTO, PADDED, PROPORTIONAL, STOCK_POLICIES, padded_feed
 from workbench.core.rivals import attempt
+from workbench.core.widgets import with_whole_labels
 
 _TRIES = 3
 
@@ -47,10 +48,12 @@ def explore_mixes(model: Model, rivals: Mapping[str, Policy] | None = None) -> A
     def show(long_count: int, long_length: int, short_count: int, short_length: int) -> None:
         display(mix_timeline(model, [long_length] * long_count + [short_length] * short_count, rivals))
 
-    return ipywidgets.interactive(
+    widget = ipywidgets.interactive(
         show,
         long_count=slider(1, 1, 8),
         long_length=slider(256, 1, model.longest),
         short_count=slider(7, 0, 32),
         short_length=slider(16, 1, min(128, model.longest)),
     )
+    with_whole_labels(widget.kwargs_widgets)
+    return widget

@@ -15,7 +15,7 @@ from workbench.core import provenance
 from workbench.core.catalogue import DataUnavailableError, fetch
 from workbench.core.errors import WorkbenchError
 from workbench.core.extras import require
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.core.text_files import encoding_of, open_text
 
 _GOODS = ("Green tea", "Rye bread", "Oat milk", "Lemons", "Rice", "Olive oil, cold pressed", "Soap")
@@ -49,7 +49,7 @@ def load_corpora(grid: Grid, texts_file: str = "") -> list[Corpus]:
         return [texts[i] for i in sorted(rng.permutation(len(texts))[:count])]
 
     if texts_file:
-        path = user_path(texts_file)
+        path = input_path(texts_file)
         if not (texts := _lines_of(path)):
             raise WorkbenchError(f"{path} holds no text.")
         provenance.note_file(path)
@@ -80,8 +80,8 @@ def load_pages(grid: Grid, image: str = "") -> list[Page]:
     """Receipts with labelled lines, then unlabelled pages: the user's, or a scan and a map at `paper`."""
     others = []
     if image:
-        others.append(Page(Path(image).name, "real", _rgb(Path(image))))
-        provenance.note_file(user_path(image))
+        others.append(Page(Path(image).name, "real", _rgb(input_path(image))))
+        provenance.note_file(input_path(image))
     note = ""
     if grid.scale != "smoke":
         try:

@@ -35,6 +35,7 @@ from workbench.chunked.text.transformer import Transformer
 from workbench.core.checks import number, one_of, whole_number
 from workbench.core.errors import WorkbenchError
 from workbench.core.machine import usable_cores
+from workbench.core.progress import bar_options
 from workbench.models import int8
 
 _RANDOM_LENGTHS = (8, 24, 64, 160)  # of the calibration's rows of random tokens, which cover any language
@@ -151,9 +152,12 @@ class TextModel(ABC):
         policy, tokenizer = checked_policy(policy), tokenizer or self._tokenizer
         if batch_size is not None:
             policy = at_most(policy, whole_number("batch_size", batch_size, 1))
-        options: dict[str, Any] = {"leave": False, "mininterval": 1.0, "delay": 1.0, "ncols": 80}
         done, has_warned, total = 0, False, given.known_count(texts)
-        with tqdm(desc="Encoding", total=total, unit="text", **options) if progress else nullcontext() as bar:
+        with (
+            tqdm(desc="Encoding", total=total, unit="text", **bar_options())
+            if progress
+            else nullcontext() as bar
+        ):
             for window in self._windows(texts):
                 tokenized = tokenizer(window, prompt)
                 cut = next((i for i, tokens in enumerate(tokenized) if tokens.is_cut), None)

@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench.core.checks import number
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path, write_atomically
+from workbench.core.files import input_path, user_path, write_atomically
 from workbench.placement.beam.outlook import FEATURES, Outlook
 from workbench.placement.formats import json_files
 from workbench.placement.kernels.beam import MEASURES, Steps
@@ -56,7 +56,7 @@ class Guide:
     @staticmethod
     def load(path: str | Path) -> Guide:
         """Read what `save` wrote."""
-        path = user_path(path)
+        path = input_path(path)
         content = json_files.read(path)
         with json_files.naming(path):
             json_files.check_format(content, _FORMAT, _VERSION)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path, write_atomically
+from workbench.core.files import input_path, user_path, write_atomically
 from workbench.placement.formats import json_files
 from workbench.placement.learning.networks import Encoder, Graph, mlp
 
@@ -72,7 +72,7 @@ class Policy(nn.Module):
     @staticmethod
     def load(path: str | Path) -> Policy:
         """Read what `save` wrote."""
-        path = user_path(path)
+        path = input_path(path)
         content = json_files.read(path)
         with json_files.naming(path):
             json_files.check_format(content, _FORMAT, _VERSION)

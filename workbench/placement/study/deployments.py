@@ -16,7 +16,7 @@ from workbench.core import provenance
 from workbench.core.agreement import relative_error
 from workbench.core.checks import of_type
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.core.progress import progress
 from workbench.core.timing import compare, geomean
 from workbench.core.user_code import load_model
@@ -135,7 +135,7 @@ def own_problem(model: str = "", inputs: str = "", problem: str = "") -> Own:
     if problem:
         return Own(load(problem), None)
     if inputs:
-        return Own(profile(model, _arrays(user_path(inputs))), model)
+        return Own(profile(model, _arrays(input_path(inputs))), model)
     if model:
         module, example = load_model(model)
         return Own(profile(module, example), module)

@@ -1,10 +1,10 @@
 """Choosing what the page shows, and writing it with its exports."""
 
-import base64
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -12,20 +12,31 @@ from workbench import __version__
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import write_atomically
 from workbench.core.manifest import FILE_NAME
-from workbench.core.scorecard import check_scorecard, counted, with_origins
-from workbench.core.table_files import read_table
+from workbench.runner.comparing import differing
 from workbench.runner.finding import StoredRun, find_runs
-from workbench.runner.report.tables import Cells, cells_of, latex_of
+from workbench.runner.guides import shipped_captions, shipped_guide
+from workbench.runner.report import reproduction
+from workbench.runner.report.items import Item, figure_item, table_item
+from workbench.runner.report.sections import (
+    Comparison,
+    RunSection,
+    SweepSection,
+    comparison,
+    run_section,
+    sweep_section,
+)
+from workbench.runner.report.sweeps import find_sweeps, sweep_of
+from workbench.runner.report.tables import cells_of
+from workbench.runner.report.verdicts import Paper, counts_of, tally
 from workbench.runner.wording import assignments
 
 PAGE_NAME = "report.html"
-EXPORTS_NAME = "exports"
 _SIGNATURE = b'<meta name="generator" content="mlsys-workbench'
 _SHOWN_ROWS = 200
 # Beyond this weight of runs, further ones show their headline and scorecard only, so that a browser copes.
 _FULL_RUNS_BYTES = 30 * 10**6
 _TABLE_OVERHEAD_BYTES = 20_000
-_MEDIA_TYPES = {"csv": "text/csv", "tex": "application/x-tex", "png": "image/png", "pdf": "application/pdf"}
+_DAMAGE = (WorkbenchError, OSError, KeyError, TypeError, ValueError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -33,46 +44,30 @@ class Report:
     page: Path
     runs: int
     passed_over: dict[Path, str]
-
-
-@dataclass(frozen=True)
-class _Item:
-    name: str
-    caption: str
-    files: dict[str, bytes]  # by suffix
-    cells: Cells | None = None
-
-
-@dataclass(frozen=True)
-class _Section:
-    run: StoredRun
-    is_full: bool
-    tables: dict[str, _Item]
-    figures: list[_Item]
-
-    def claims(self, origin: str) -> list[dict[str, str]]:
-        cells = self.tables["scorecard"].cells
-        assert cells is not None
-        rows = (dict(zip(cells.names, row, strict=True)) for row in cells.rows)
-        return [row for row in rows if row["origin"] == origin]
+    leads: list[StoredRun]
 
 
 @dataclass
-class _Group:
-    """One study's runs on one machine. The first, the newest at the largest scale, speaks for them."""
+class _Study:
+    """One study's runs, by scale and then by age. The first speaks for the study."""
 
-    sections: list[_Section] = field(default_factory=list)
+    name: str
+    sections: list[RunSection] = field(default_factory=list)
+    comparison: Comparison | None = None
 
-    def label(self, section: _Section) -> str:
-        """The parameters that tell a run from the others."""
-        everyone = [other.run.manifest["parameters"] for other in self.sections]
-        return assignments(
-            {
-                name: value
-                for name, value in section.run.manifest["parameters"].items()
-                if name == "scale" or any(other.get(name) != value for other in everyone)
-            }
-        )
+    @property
+    def leads(self) -> list[RunSection]:
+        """The first run of each machine."""
+        first: dict[str, RunSection] = {}
+        for section in self.sections:
+            first.setdefault(section.run.machine, section)
+        return list(first.values())
+
+    def labels(self) -> list[str]:
+        """For each run, the parameters that tell it from the others."""
+        everyone = [section.run.manifest["parameters"] for section in self.sections]
+        shown = {"scale", *differing(everyone)}
+        return [assignments({name: each[name] for name in each if name in shown}) for each in everyone]
 
 
 def write_report(root: Path, out: Path | None = None) -> Report:
@@ -82,24 +77,31 @@ def write_report(root: Path, out: Path | None = None) -> Report:
     out = out or (Path() if (root / FILE_NAME).exists() else root)
     _refuse_foreign_page(out / PAGE_NAME)
     runs, passed_over = find_runs(root)
-    groups = _grouped(runs, passed_over)
-    if not groups and not passed_over:
+    studies = _by_study(runs, passed_over)
+    if not studies and not passed_over:
         raise WorkbenchError(f"{root} holds no runs. `workbench run` makes some.")
-    sections = [section for group in groups for section in group.sections]
-    for section in sections:
-        if section.is_full:
-            _export(section, out / EXPORTS_NAME)
+    sections = [section for study in studies for section in study.sections]
+    papers = [paper for study in studies for paper in study.sections[0].papers]
+    overview, sweeps = _overview(papers), list(_sweeps(root, sections, passed_over))
+    for item in (
+        *overview,
+        *(item for section in sections for item in (*section.tables, *section.figures)),
+        *(study.comparison.headlines for study in studies if study.comparison),
+        *(item for sweep in sweeps for item in (sweep.figure, sweep.table)),
+    ):
+        item.export(out)
     page = _template().render(
-        groups=groups,
+        studies=studies,
+        papers=papers,
+        overview=overview,
+        sweeps=sweeps,
         run_count=len(sections),
-        machine_count=len({section.run.machine for section in sections}),
+        machines=list(dict.fromkeys(section.run.machine for section in sections)),
         passed_over=passed_over,
         relative=lambda folder: os.path.relpath(folder, root),
-        shown_rows=_SHOWN_ROWS,
-        version=__version__,
     )
     write_atomically(out / PAGE_NAME, page.encode(errors="replace"))
-    return Report(out / PAGE_NAME, len(sections), passed_over)
+    return Report(out / PAGE_NAME, len(sections), passed_over, [study.sections[0].run for study in studies])
 
 
 def _refuse_foreign_page(path: Path) -> None:
@@ -109,66 +111,60 @@ def _refuse_foreign_page(path: Path) -> None:
                 raise WorkbenchError(f"{path} is not a workbench report, and is kept; choose another --out.")
 
 
-def _grouped(runs: list[StoredRun], passed_over: dict[Path, str]) -> list[_Group]:
-    groups: dict[tuple[str, str], _Group] = {}
-    spent_bytes = 0
+def _by_study(runs: list[StoredRun], passed_over: dict[Path, str]) -> list[_Study]:
+    studies: dict[str, _Study] = {}
+    guide_of, captions_of = cache(shipped_guide), cache(shipped_captions)
+    spent_bytes, led = 0, set()
     for run in sorted(runs, key=lambda run: run.standing, reverse=True):
-        key = run.manifest["study"], run.machine
+        name = run.manifest["study"]
+        is_full = (name, run.machine) not in led or spent_bytes < _FULL_RUNS_BYTES
         try:
-            section = _section(run, is_full=key not in groups or spent_bytes < _FULL_RUNS_BYTES)
-        except (WorkbenchError, OSError, KeyError, TypeError, ValueError, AttributeError) as error:
+            section = run_section(run, guide_of(name), captions_of(name), is_full)
+        except _DAMAGE as error:
             passed_over[run.folder] = f"damaged: {error}"
             continue
-        if section.is_full:
-            items = [*section.tables.values(), *section.figures]
-            spent_bytes += sum(len(content) for item in items for content in item.files.values())
-            spent_bytes += _TABLE_OVERHEAD_BYTES * len(section.tables)
-        groups.setdefault(key, _Group()).sections.append(section)
-    return [groups[key] for key in sorted(groups)]
+        items = [*section.tables, *section.figures]
+        spent_bytes += sum(len(content) for item in items for content in item.files.values())
+        spent_bytes += _TABLE_OVERHEAD_BYTES * len(section.tables)
+        led.add((name, run.machine))
+        studies.setdefault(name, _Study(name)).sections.append(section)
+    for study in studies.values():
+        study.comparison = comparison(study.sections) if len(study.sections) > 1 else None
+    return [studies[name] for name in sorted(studies)]
 
 
-def _section(run: StoredRun, is_full: bool) -> _Section:
-    entries, tables = run.manifest["tables"], {}
-    for name in entries if is_full else dict.fromkeys([next(iter(entries)), "scorecard"]):
-        entry = entries[name]
-        table = read_table(run.folder, entry)
-        if name == "scorecard":
-            check_scorecard(table)
-            table = with_origins(table)
-        cells, files = cells_of(table), {}
-        if is_full:
-            origin = f"{name}: {entry['caption']}. Run {run.manifest['id']} on {run.machine}."
-            files = {"csv": run.file(entry["file"]).read_bytes(), "tex": latex_of(cells, origin).encode()}
-        tables[name] = _Item(name, entry["caption"], files, cells)
-    figures = [
-        _Item(name, entry["caption"], {kind: run.file(entry[kind]).read_bytes() for kind in ("png", "pdf")})
-        for name, entry in (run.manifest["figures"] if is_full else {}).items()
+def _overview(papers: Sequence[Paper]) -> list[Item]:
+    """The plot, and the table of counts."""
+    if not papers:
+        return []
+    counts = tally(papers)
+    return [
+        figure_item(("reproduction",), reproduction.CAPTION, reproduction.plot_reproduction(papers)),
+        table_item(("reproduction",), "each paper's claims by verdict", counts, cells_of(counts)),
     ]
-    return _Section(run, is_full, tables, figures)
 
 
-def _export(section: _Section, exports: Path) -> None:
-    folder = exports / section.run.manifest["study"] / section.run.manifest["id"]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for item in (*section.tables.values(), *section.figures):
-            for suffix, content in item.files.items():
-                (folder / f"{item.name}.{suffix}").write_bytes(content)
-    except OSError as error:
-        raise WorkbenchError(f"Cannot write {folder}: {error.strerror}; choose another --out.") from error
+def _sweeps(
+    root: Path, sections: Sequence[RunSection], passed_over: dict[Path, str]
+) -> Iterator[SweepSection]:
+    known = {section.run.manifest["id"]: section.run for section in sections}
+    for folder, ids in find_sweeps(root).items():
+        runs = [known[each] for each in ids if each in known]
+        try:
+            yield sweep_section(folder, sweep_of(runs), runs, len(ids) - len(runs))
+        except _DAMAGE as error:
+            passed_over[folder] = f"no means: {error if runs else 'its runs are not here'}"
 
 
-def _data_uri(item: _Item, suffix: str) -> str:
-    return f"data:{_MEDIA_TYPES[suffix]};base64,{base64.b64encode(item.files[suffix]).decode()}"
-
-
-def _template() -> Any:
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.globals.update(data_uri=_data_uri, assignments=assignments, counted=counted)
+    environment.globals.update(
+        assignments=assignments, counts_of=counts_of, shown_rows=_SHOWN_ROWS, version=__version__
+    )
     return environment.get_template("page.html")

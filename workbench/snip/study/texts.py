@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.core import catalogue, provenance
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.core.text_files import encoding_of, open_text
 
 MOST_CHARACTERS = 2_000_000
@@ -66,7 +66,7 @@ def named_text(name: str) -> Text:
 
 def own_text(file: str | Path) -> Text:
     """The start of a user's file, with the last tenth of that held out."""
-    path = user_path(file)
+    path = input_path(file)
     with open_text(path, encoding_of(path)) as opened:
         text = opened.read(MOST_CHARACTERS)
     provenance.note_file(path)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.core.agreement import relative_error
 from workbench.core.errors import WorkbenchError, first_line
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.models.calls import Call
 from workbench.models.layout import Layout, arrays_in, filled, has_tensors
 from workbench.models.saved import (
@@ -193,7 +193,7 @@ def load_optimized(folder: str | Path, model: Any = None) -> Optimized:
         >>> workbench.load_optimized("fast")(np.float32([3]))
         [array([-3.], dtype=float32)]
     """
-    root = user_path(folder).absolute()
+    root = input_path(folder).absolute()
     saved = read_saved(root)
     recipe, is_moved = saved.recipe, saved.cpu != this_cpu()
     if recipe.backend == TORCH and model is None:

@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from workbench.core.checks import function, number
 from workbench.core.errors import WorkbenchError
+from workbench.core.progress import bar_options
 from workbench.core.timing import paired_speedup
 from workbench.models import int8
 from workbench.models.runtimes import has_bfloat16, int8_for_openvino
@@ -103,16 +104,12 @@ def optimize(
     is_file, layout = isinstance(model, Path), empty_layout(model)
     examples, batches = examples_of(inputs, layout), batches_of(validation, layout) if max_drop else []
     metric = metric and function("metric", metric)
-    style: dict[str, Any] = {
-        "bar_format": "{l_bar}{bar}| {n:.0f} of {total:.0f} s",
-        "ncols": 100,
-        "leave": False,
-    }
+    style = bar_options(progress) | {"bar_format": "{l_bar}{bar}| {n:.0f} of {total:.0f} s", "delay": 0}
     with tempfile.TemporaryDirectory(prefix="workbench-") as scratch:
         trials = Trials(model, examples, batches, metric, layout, Path(scratch), [])
         with (
             closing(Worker(trials, Path(scratch, "log"))) as worker,
-            tqdm(total=budget_s, disable=not progress, **style) as bar,
+            tqdm(total=budget_s, **style) as bar,
         ):
             search = _Search(trials, worker, max_drop, deadline_s, bar)
             recipe, answers = search.run(compiles)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.core.errors import WorkbenchError, first_line
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.models.calls import Call
 from workbench.models.hub import model_folder, quiet_transformers
 from workbench.models.layout import Layout, as_array, as_call, changed, is_array, is_tensor, layout_of, leaves
@@ -36,7 +36,7 @@ def loaded(model: Any) -> Any:
             )
         return module
     if str(model).lower().endswith(".onnx"):
-        read_model(path := user_path(model).absolute())
+        read_model(path := input_path(model).absolute())
         return path
     folder = model_folder(os.fspath(model) if isinstance(model, str) else Path(model))
     with quiet_transformers() as transformers:

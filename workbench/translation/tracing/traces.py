@@ -12,7 +12,7 @@ import pandas as pd
 
 from workbench.core.checks import whole_number
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import user_path
+from workbench.core.files import input_path
 from workbench.translation.machine import MOST_GPUS, Machine
 from workbench.translation.requests import BATCH_REQUESTS, MOST_TENANTS, REQUEST, Batch
 from workbench.translation.tracing.files import read_trace
@@ -93,7 +93,7 @@ class Trace:
         names = list(ignore) if np.iterable(ignore) and not isinstance(ignore, str) else [ignore]
         if not all(isinstance(name, str) for name in names):
             raise WorkbenchError(f"ignore must be a list of column names, not {ignore!r:.60}.")
-        return Trace([read_trace(user_path(path), page_bytes, names)])
+        return Trace([read_trace(input_path(path), page_bytes, names)])
 
     @staticmethod
     def mix(traces: Sequence[Trace] | Mapping[str, Trace]) -> Trace:
