@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from workbench.core import scorecard as core
 from workbench.core.checks import of_type
 from workbench.core.claims import Ours, Rule, published_claims, target
+from workbench.core.intervals import mean_with_interval
 from workbench.placement.study.deployments import CHOSEN
 from workbench.placement.study.networks import INCEPTION
 from workbench.placement.study.paper import ALL, RECIPE
@@ -134,9 +134,8 @@ def _generalisation(tables: Tables) -> Iterator[Target]:
         yield f"{name} on unseen networks and phones, geomean gap", Rule("at most", 2), "%", gap
         for rival, label in (("heft", "HEFT"), (control, "its control with no network")):
             leads = gaps[rival] - gaps[method]
-            half = stats.t.ppf(0.975, len(leads) - 1) * leads.sem()
             note = f"ahead on {(leads > 1e-9).sum()} of {len(leads)} problems; a t interval over them"
-            lead = _simulated(leads.mean(), leads.mean() - half, leads.mean() + half, note=note)
+            lead = _simulated(*mean_with_interval(leads), note=note)
             yield f"{name}: its lead there over {label}", Rule("above", 0), "points", lead
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
+from workbench.core.intervals import mean_with_interval
 from workbench.core.rivals import OK
 from workbench.core.timing import SAMPLES_COLUMN, compare, paired_speedup
 
@@ -122,9 +122,8 @@ def speedup(rows: pd.DataFrame, method: str, over: str, unit: str | None = None)
 def geometric_mean(values: Sequence[float]) -> Ratio:
     if len(values) < 2:
         return (values[0] if len(values) else math.nan), math.nan, math.nan
-    logs = np.log(values)
-    margin = stats.t.ppf(0.975, len(logs) - 1) * logs.std(ddof=1) / math.sqrt(len(logs))
-    return math.exp(logs.mean()), math.exp(logs.mean() - margin), math.exp(logs.mean() + margin)
+    mean, low, high = mean_with_interval(pd.Series(np.log(values)))
+    return math.exp(mean), math.exp(low), math.exp(high)
 
 
 def named(ratio: Ratio, name: str = "speedup") -> dict[str, float]:
