@@ -252,7 +252,7 @@ def plot_paper_size(runs: pd.DataFrame) -> Figure:
             across = own.motif.map(motifs.index) + 0.5 * ((place + 0.5) / len(looks) - 0.5)
             axes.plot(across, own.error_pct.clip(lower=_LEAST_ERROR_PCT), **look, linestyle="")
         samples = rows.samples[rows.method == "teacups"].max()
-        axes.set(yscale="log", title=f"{graph} ({rows.input.iloc[0]}), {samples:,} samples")
+        axes.set(yscale="log", title=f"{graph} ({rows.input.iloc[0]})\n{samples:,} samples")
         axes.set_xticks(range(len(motifs)), motifs)
         axes.yaxis.set(
             major_formatter=FuncFormatter(lambda value, _: f"{value:g}%"), minor_formatter=NullFormatter()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -90,5 +91,10 @@ def _draw_claims(axes: Axes, row: int, findings: Sequence[Finding]) -> None:
         marker = marker if abs(lead) <= _EDGE_PCT else ">" if lead > 0 else "<"
         layer = 2 if finding.verdict == "not comparable" else 3
         axes.plot(np.clip(ends, -_EDGE_PCT, _EDGE_PCT), [height] * 2, color=colour, linewidth=1, zorder=layer)
-        look = {"color": colour, "marker": marker, "markeredgecolor": "white", "markeredgewidth": 0.3}
+        look: dict[str, Any] = {
+            "color": colour,
+            "marker": marker,
+            "markeredgecolor": "white",
+            "markeredgewidth": 0.3,
+        }
         axes.plot(np.clip(lead, -_EDGE_PCT, _EDGE_PCT), height, markersize=6, zorder=layer + 0.5, **look)

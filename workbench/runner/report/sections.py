@@ -121,7 +121,7 @@ def _headlines(sections: Sequence[RunSection]) -> pd.DataFrame:
         [parameters_of(s.run) for s in sections],
     )
     own, sizes = list(table.columns), [len(each.headline) for each in sections]
-    front = [("run", list(range(1, len(sections) + 1)))]
+    front: list[tuple[str, Sequence[object]]] = [("run", list(range(1, len(sections) + 1)))]
     front += [(name, [each.get(name, "") for each in parameters]) for name in differing(parameters)]
     if len({each.run.machine for each in sections}) > 1:
         front.append(("machine", [each.run.manifest["machine"]["id"] for each in sections]))

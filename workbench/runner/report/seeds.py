@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -210,8 +211,13 @@ def _plot_lines(means: Means, quantities: list[str], names: pd.Series, across: s
             at = places[names == line].sort_values()
             own = means.figures[quantity].loc[at.index]
             aside = 0 if is_scale else 0.6 * ((number + 0.5) / len(shown) - 0.5)
-            look = {"marker": marker, "markersize": 4, "capsize": 2, "linestyle": "-" if is_scale else ""}
-            axes.errorbar(at + aside, own["mean"], _margins(own), linewidth=1, **look)
+            look: dict[str, Any] = {
+                "marker": marker,
+                "markersize": 4,
+                "capsize": 2,
+                "linestyle": "-" if is_scale else "",
+            }
+            axes.errorbar(at + aside, own["mean"], _margins(own), linewidth=1, label=line[:50], **look)
         axes.set(xlabel=across, ylabel=heading_of(quantity), xscale="log" if is_log else "linear")
         if len(ticks) <= 10 or not is_scale:
             texts = [text_of(value)[-24:] for value in values[ticks.index]]
@@ -222,5 +228,5 @@ def _plot_lines(means: Means, quantities: list[str], names: pd.Series, across: s
         axes.grid(axis="y")
     if len(lines) > 1:
         title = f"the first {len(shown)} of {len(lines)}" if len(shown) < len(lines) else None
-        figure.legend(axes.containers, [line[:50] for line in shown], loc="outside right center", title=title)
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", title=title)
     return figure
