@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import workbench
 from workbench import WorkbenchError
+from workbench.core.claims import paper_claims
 from workbench.core.scorecard import Claim, scorecard
 from workbench.core.style import new_figure
 from workbench.runner.finding import checked_run
@@ -254,6 +255,15 @@ def test_every_figure_of_a_notebook_has_a_caption(study):
     calls = ast.walk(ast.parse(find_studies([study])[0].code))
     saved = [call for call in calls if isinstance(call, ast.Call) and ast.unparse(call.func) == "run.figure"]
     assert saved and all(len(call.args) == 3 for call in saved)
+
+
+def test_small_runs_say_that_they_judge_nothing_and_quote_the_record(tmp_path, command):
+    run = workbench.start_run("chunked", {"scale": "quick"}, out=tmp_path)
+    run.table("scorecard", scorecard(paper_claims("workbench.chunked.study", {}, "too small")))
+    run.finish()
+    lines = command("report", str(tmp_path))[1].splitlines()
+    assert lines[0].startswith("These runs judge no paper's claim")
+    assert lines[1].startswith("In the stored runs of record") and lines[2].startswith("  prun (chunked)")
 
 
 def test_a_figure_stored_without_a_caption_gets_todays(tmp_path):

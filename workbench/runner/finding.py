@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import sha256_of
+from workbench.core.files import sha256_of, shipped_folder
 from workbench.core.manifest import FILE_NAME, NOTEBOOK_NAME, Manifest, checked_name, read_manifest
 from workbench.runner.parameters import SCALES
 from workbench.runner.studies import read_study, shipped_notebooks
@@ -51,6 +51,11 @@ class StoredRun:
         if not path.is_file():
             raise WorkbenchError(f"{relative_path} is missing")
         return path
+
+
+def records_folder() -> Path:
+    """Of the runs of record, which only a clone has."""
+    return shipped_folder("notebooks").parent / "results" / "reference"
 
 
 def find_runs(root: Path) -> tuple[list[StoredRun], dict[Path, str]]:

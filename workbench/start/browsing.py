@@ -10,11 +10,11 @@ import pandas as pd
 
 from workbench.core.display import html_of
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import input_path, shipped_folder
+from workbench.core.files import input_path
 from workbench.core.manifest import default_out, read_manifest
 from workbench.core.table_files import read_table
 from workbench.runner.comparing import outcomes_of, setting_of
-from workbench.runner.finding import StoredRun, find_runs
+from workbench.runner.finding import StoredRun, find_runs, records_folder
 
 
 def past_runs(*folders: str | Path) -> pd.DataFrame:
@@ -36,7 +36,7 @@ def past_runs(*folders: str | Path) -> pd.DataFrame:
     given = [input_path(folder) for folder in folders if folder != ""]
     if absent := [folder for folder in given if not folder.is_dir()]:
         raise WorkbenchError(f"{absent[0]} is not a folder.")
-    usual = [default_out().parent, shipped_folder("notebooks").parent / "results" / "reference"]
+    usual = [default_out().parent, records_folder()]
     runs = {
         (run.manifest["started"], run.manifest["id"]): run
         for folder in reversed([*given, *usual])

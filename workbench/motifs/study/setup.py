@@ -101,7 +101,7 @@ _SCALES = {
         repeats=3,
         coverage_seeds=100,
         patience_s=1,
-        against_exact=(Case(EMAIL, "cycle3", "1d"), Case(COLLEGE, "M4-1", "1w"), Case(EMAIL, "M4-1", "5d")),
+        against_exact=(Case(EMAIL, "cycle3", "1d"), Case(COLLEGE, "M4-1", "1w"), Case(EMAIL, "cycle4", "1w")),
         large=(("bursts-100000", 1_000_000),),
     ),
     "paper": Scale(

@@ -8,12 +8,12 @@ import pandas as pd
 
 from workbench.core.display import three_digits
 from workbench.core.scorecard import counted
-from workbench.runner.finding import StoredRun
+from workbench.runner.finding import StoredRun, find_runs, records_folder
 from workbench.runner.guides import shipped_guide
 from workbench.runner.report.tables import Cells
-from workbench.runner.report.verdicts import findings_of, papers_of
+from workbench.runner.report.verdicts import Paper, findings_of, papers_of
 
-_WHOLE_ROWS, _BRIEF_ROWS, _BRIEF_CELL = 30, 12, 36
+_WHOLE_ROWS, _BRIEF_ROWS, _BRIEF_CELL = 30, 16, 36
 
 
 def _title(name: str, caption: str) -> str:
@@ -47,19 +47,35 @@ def brief_table(name: str, caption: str, cells: Cells) -> str:
 
 def verdicts(runs: Sequence[StoredRun]) -> Iterator[str]:
     """The lines that sum up runs of different studies."""
+    papers, targets = _judged(runs)
+    is_small = any(paper.run.scale in ("smoke", "quick") for paper in papers)
+    if is_small and all(list(paper.counts) == ["not comparable"] for paper in papers):
+        yield "These runs judge no paper's claim: that takes --scale paper."
+        studies = {run.manifest["study"] for run in runs}
+        records = [run for run in find_runs(records_folder())[0] if run.manifest["study"] in studies]
+        yield from _by_paper(_judged(records)[0], "In the stored runs of record (results/reference), of")
+        return
+    yield from _by_paper(papers, "Of")
+    if targets:
+        yield f"Of our own {len(targets)} target{'s' * (len(targets) > 1)}: {counted(targets)}."
+    if is_small:
+        yield "Most claims are judged only at --scale paper."
+
+
+def _judged(runs: Sequence[StoredRun]) -> tuple[list[Paper], list[str]]:
+    """The papers, and the verdicts on our targets."""
     papers, targets = [], []
     for run in runs:
         guide = shipped_guide(run.manifest["study"])
         findings = findings_of(run, guide)
         papers += papers_of(run, findings, guide)
         targets += [finding.verdict for finding in findings if finding.origin == "target"]
-    if papers:
-        names = [f"{paper.name} ({paper.run.manifest['study']})" for paper in papers]
-        published = [finding.verdict for paper in papers for finding in paper.findings]
-        yield f"Of the papers' {len(published)} claim{'s' * (len(published) > 1)}: {counted(published)}."
-        for name, paper in zip(names, papers, strict=True):
-            yield f"  {name:<{max(map(len, names))}}  {counted(each.verdict for each in paper.findings)}"
-    if targets:
-        yield f"Of our own {len(targets)} target{'s' * (len(targets) > 1)}: {counted(targets)}."
-    if any(paper.run.scale in ("smoke", "quick") for paper in papers):
-        yield "Most claims are judged only at --scale paper. A clone has such runs in results/reference."
+    return papers, targets
+
+
+def _by_paper(papers: Sequence[Paper], opening: str) -> Iterator[str]:
+    names = [f"{paper.name} ({paper.run.manifest['study']})" for paper in papers]
+    if claims := [finding.verdict for paper in papers for finding in paper.findings]:
+        yield f"{opening} the papers' {len(claims)} claim{'s' * (len(claims) > 1)}: {counted(claims)}."
+    for name, paper in zip(names, papers, strict=True):
+        yield f"  {name:<{max(map(len, names))}}  {counted(each.verdict for each in paper.findings)}"
