@@ -9,6 +9,7 @@ from scipy import stats
 
 import workbench
 from workbench import WorkbenchError
+from workbench.core.table_files import write_table
 from workbench.runner.report.page import write_report
 
 NOISE = {0: 0.0, 1: 0.4, 2: 1.1}
@@ -42,6 +43,7 @@ def test_means_and_intervals_are_students(folders):
         "width",
         "method",
         "batch",
+        "verdict",
         "kind",
         "quantity",
         "mean",
@@ -62,7 +64,7 @@ def test_the_plot_and_the_latex_show_those_intervals(folders):
     first = sweep.means(columns="time_ms").query("method == 'ours' and batch == 1")
     bars = axes.containers[0].lines[2][0].get_segments()
     assert np.array(bars)[:, :, 1] == pytest.approx(first[["low", "high"]].to_numpy())
-    assert r"2 & ours & 1 & measured & 3 & $2.5 \pm 1.4$" in sweep.latex(columns=["time_ms"])
+    assert r"2 & ours & 1 & $2.5 \pm 1.4$" in sweep.latex(columns=["time_ms"])
 
 
 def test_machines_are_never_pooled_and_a_repeat_counts_once(tmp_path):
@@ -99,6 +101,28 @@ def test_a_missing_row_or_figure_shifts_no_other_and_shows_in_the_count(tmp_path
 def test_a_parameter_that_is_also_a_column_can_be_plotted(tmp_path):
     folders = [make_run(tmp_path, {"share": [n - 0.5], "x": [n]}, share=n, seed=0) for n in (1, 2)]
     assert list(workbench.load_sweep(folders).plot(across="share").axes[0].get_xticks()) == [1, 2]
+
+
+def test_a_seed_that_failed_its_check_shows_and_a_constant_is_not_drawn(tmp_path):
+    tables = [{"published": 2.0, "x": [1.0 + seed], "passes": seed != 1} for seed in range(3)]
+    sweep = workbench.load_sweep([make_run(tmp_path, table, seed=n) for n, table in enumerate(tables)])
+    assert set(sweep.means().passes) == {"True (2 of 3); False (1 of 3)"}
+    assert len(sweep.plot().axes) == 1
+
+
+def test_the_report_also_compares_and_averages_the_users_own_table(tmp_path):
+    ids = []
+    for delta in ("1h", "1d"):
+        run = workbench.start_run("toy", {"delta": delta, "seed": 0}, out=tmp_path)
+        run.table("headline", pd.DataFrame({"delta": ["4w"], "x": [1.5]}))
+        run.table("own_edges", pd.DataFrame({"count": [len(ids) + 7]}))
+        ids.append(run.finish().name)
+    merged = pd.DataFrame({"run": ids, "machine": "m", "x": 1.5})
+    write_table(tmp_path, "sweeps/toy-1/headline.csv", merged)
+    exports = write_report(tmp_path).page.with_name("exports")
+    assert sorted(pd.read_csv(exports / "toy/compared_own_edges.csv")["count"]) == [7, 8]
+    assert pd.read_csv(exports / "sweeps/toy-1/means_own_edges.csv")["mean"].tolist() == [7, 8]
+    assert set(pd.read_csv(exports / "sweeps/toy-1/means.csv").delta) == {"4w"}
 
 
 def test_bad_requests_name_their_cause(folders, tmp_path):

@@ -129,7 +129,7 @@ def _fit_of_config(config: dict[str, Any], guide: Guide) -> tuple[bool, str, str
         and not any(map(config.get, guide.hub_refuses))
     )
     calls = (call for pattern, call in guide.hub_calls.items() if fits and fnmatchcase(architecture, pattern))
-    reason = f"it {'takes' if fits else 'does not take'} a {architecture} by name"
+    reason = f"its call {'takes' if fits else 'does not take'} a {architecture} by name"
     return fits, reason, next(calls, "")
 
 
@@ -169,11 +169,11 @@ def _fit_of_name(name: str | Path, guide: Guide) -> tuple[bool, str]:
     if not path.exists():
         if guide.hub_needs or guide.hub_refuses:
             return False, "it takes only some models, and this one's config could not be fetched"
-        return guide.hub_models, f"it takes {'' if guide.hub_models else 'no '}Hugging Face names"
+        return guide.hub_models, f"its call takes {'' if guide.hub_models else 'no '}Hugging Face names"
     for file in sorted(islice(path.iterdir(), _LISTED_FILES)) if path.is_dir() else [path]:
         if _is_among(file, guide):
             return True, f"it reads files such as {file.name}"
-    return False, f"it does not read {path.name or path}"
+    return False, f"its call does not take {path.name or path}"
 
 
 def _is_among(file: Path, guide: Guide) -> bool:

@@ -161,5 +161,6 @@ def _pane(folder: str, item: str | None) -> str:
 def _html(table: pd.DataFrame, index: bool) -> str:
     cells = html_of(table, index)
     # The grid keeps a wide table within its pane, where it scrolls.
-    style = "line-height: 1.3; padding: 0; display: grid; justify-content: start; overflow-x: auto"
+    style = "line-height: 1.3; padding: 0; display: grid; justify-content: start; overflow: auto"
+    style += "; max-height: 30em" + "; white-space: nowrap" * (not index)
     return f'<div class="jp-RenderedHTMLCommon" style="{style}">{cells}</div>'

@@ -86,8 +86,8 @@ def write_report(root: Path, out: Path | None = None) -> Report:
     for item in (
         *overview,
         *(item for section in sections for item in (*section.tables, *section.figures)),
-        *(study.comparison.headlines for study in studies if study.comparison),
-        *(item for sweep in sweeps for item in (sweep.figure, sweep.table)),
+        *(item for study in studies if study.comparison for item in study.comparison.tables),
+        *(item for sweep in sweeps for item in sweep.items),
     ):
         item.export(out)
     page = _template().render(

@@ -1,11 +1,13 @@
 """The report's parts: a run, a study's runs side by side, and a sweep."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 
+from workbench.core.errors import WorkbenchError
 from workbench.core.table_files import read_table
 from workbench.runner.comparing import (
     differing,
@@ -20,7 +22,7 @@ from workbench.runner.finding import StoredRun
 from workbench.runner.guides import Guide
 from workbench.runner.report.items import Item, figure_item, table_item
 from workbench.runner.report.latex import latex_of
-from workbench.runner.report.seeds import plot_means
+from workbench.runner.report.seeds_plot import plot_means
 from workbench.runner.report.sweeps import SWEEPS_NAME, Sweep, averaged, caption_of
 from workbench.runner.report.tables import cells_of, heading_of
 from workbench.runner.report.verdicts import Finding, Paper, findings_of, papers_of, scorecard_cells
@@ -89,12 +91,12 @@ def run_section(run: StoredRun, guide: Guide, captions: dict[str, str], is_full:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`sides` are the few runs that get a column each. `headlines` has the rows of all."""
+    """`sides` are the few runs that get a column each. `tables` have the rows of all."""
 
     sides: list[RunSection]
     settings: dict[str, list[str]]
     outcomes: dict[str, list[str]]
-    headlines: Item
+    tables: list[Item]
 
 
 def comparison(sections: Sequence[RunSection]) -> Comparison:
@@ -104,23 +106,40 @@ def comparison(sections: Sequence[RunSection]) -> Comparison:
     def differences(facts: list[dict[str, str]]) -> dict[str, list[str]]:
         return {name: [each.get(name, "") for each in facts] for name in differing(facts)}
 
-    table = _headlines(sections)
-    caption = "the runs' headlines, with rows of the same name together"
+    shown = {"compared": ("headlines", [each.headline for each in sections])}
+    if own := _own_table([each.run for each in sections]):
+        parts = [read_table(each.run.folder, each.run.manifest["tables"][own]) for each in sections]
+        shown[f"compared_{own}"] = f"tables {own}", parts
+    items = []
+    for name, (what, parts) in shown.items():
+        table = _together(sections, parts)
+        caption = f"the runs' {what}, with rows of the same name together"
+        items.append(
+            _narrowed(table_item((sections[0].study, name), caption, table, cells_of(table.iloc[:, :-1])))
+        )
     return Comparison(
         sides,
         differences([side.setting for side in sides]),
         differences([outcomes_of(side.run) for side in sides]),
-        table_item((sections[0].study, "compared"), caption, table, cells_of(table.iloc[:, :-1])),
+        items,
     )
 
 
-def _headlines(sections: Sequence[RunSection]) -> pd.DataFrame:
+def _own_table(runs: Sequence[StoredRun]) -> str | None:
+    """The table on the user's model or data, which is all that some parameters change."""
+    if not set(differing([parameters_of(run) for run in runs])) - {"seed", "scale"}:
+        return None
+    names = (name for name in list(runs[0].manifest["tables"])[1:] if name.startswith("own_"))
+    return next((name for name in names if all(name in run.manifest["tables"] for run in runs)), None)
+
+
+def _together(sections: Sequence[RunSection], parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Each row with its run's number and the parameters that differ, and last the run's id."""
     table, parameters = (
-        stacked([each.headline for each in sections]),
+        stacked(parts),
         [parameters_of(s.run) for s in sections],
     )
-    own, sizes = list(table.columns), [len(each.headline) for each in sections]
+    own, sizes = list(table.columns), [len(each) for each in parts]
     front: list[tuple[str, Sequence[object]]] = [("run", list(range(1, len(sections) + 1)))]
     front += [(name, [each.get(name, "") for each in parameters]) for name in differing(parameters)]
     if len({each.run.machine for each in sections}) > 1:
@@ -144,18 +163,29 @@ class SweepSection:
     grid: str
     run_count: int
     missing_count: int
-    figure: Item
-    table: Item
+    items: list[Item]  # a figure, and then its table
 
 
 def sweep_section(folder: Path, sweep: Sweep, runs: Sequence[StoredRun], missing_count: int) -> SweepSection:
-    means, place = averaged(sweep), (SWEEPS_NAME, folder.name, "means")
     parameters = [parameters_of(run) for run in runs]
     grid = {
         name: " | ".join(dict.fromkeys(p.get(name, "") for p in parameters)) for name in differing(parameters)
     }
-    figure = figure_item(
-        place, "the headline's means over the seeds, with 95% intervals", plot_means(means, None)
-    )
-    table = table_item(place, caption_of(sweep), means.to_frame(), means.to_cells())
-    return SweepSection(folder, sweep, assignments(grid), len(runs), missing_count, figure, table)
+    items = _means(sweep, None, (SWEEPS_NAME, folder.name, "means"))
+    if own := _own_table(runs):
+        with suppress(WorkbenchError):  # it may hold no numbers
+            items += _means(sweep, own, (SWEEPS_NAME, folder.name, f"means_{own}"))
+    return SweepSection(folder, sweep, assignments(grid), len(runs), missing_count, items)
+
+
+def _means(sweep: Sweep, table: str | None, place: tuple[str, ...]) -> list[Item]:
+    means, caption = averaged(sweep, table), caption_of(sweep, table)
+    figure = figure_item(place, caption, plot_means(means, None))
+    return [figure, _narrowed(table_item(place, caption, means.to_frame(), means.to_cells()))]
+
+
+def _narrowed(item: Item) -> Item:
+    """For the page, on which what all rows share goes into the caption."""
+    assert item.cells
+    cells, note = item.cells.without_constants()
+    return replace(item, cells=cells, caption=f"{item.caption}. {note}".strip())

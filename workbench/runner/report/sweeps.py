@@ -17,7 +17,8 @@ from workbench.core.table_files import read_table
 from workbench.runner.comparing import differing, parameters_of, unused_name
 from workbench.runner.finding import StoredRun, checked_run
 from workbench.runner.report.latex import latex_of
-from workbench.runner.report.seeds import Means, means_over_seeds, plot_means
+from workbench.runner.report.seeds import Means, means_over_seeds
+from workbench.runner.report.seeds_plot import plot_means
 from workbench.runner.wording import as_typed
 
 SWEEPS_NAME = "sweeps"
@@ -64,7 +65,10 @@ class Sweep:
     _runs: list[StoredRun] = field(repr=False)
 
     def means(self, table: str | None = None, columns: Names = None, by: Names = None) -> pd.DataFrame:
-        """A row for each point, row of the table and `quantity`, with `mean`, `low`, `high` and `seeds`."""
+        """A row for each point, row of the table and `quantity`, with `mean`, `low`, `high` and `seeds`.
+
+        The table's text stays. Where the seeds differ in it, as when one failed a check, each is counted.
+        """
         return averaged(self, table, columns, by).to_frame()
 
     def plot(
@@ -79,7 +83,10 @@ class Sweep:
 
 
 def caption_of(sweep: Sweep, table: str | None = None) -> str:
-    return f"{sweep.study}'s {table or 'headline'}: means over {sweep.over}, ± half of Student's 95% interval"
+    text = f"{table or 'headline'} of {sweep.study}, mean over {sweep.over} ± half of Student's 95% interval"
+    return text + "; smoke runs, whose timings mean nothing" * any(
+        run.scale == "smoke" for run in sweep._runs
+    )
 
 
 def averaged(sweep: Sweep, table: str | None = None, columns: Names = None, by: Names = None) -> Means:
@@ -174,6 +181,8 @@ def load_sweep(folder: str | Path | Iterable[str | Path], over: str = "seed") ->
 
 
 def _run_folders(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise WorkbenchError(f"{folder} is not a folder.")
     own = run_ids(folder) if folder.resolve().parent.name == SWEEPS_NAME else []
     sweeps = {folder: own} if own else find_sweeps(folder)
     if not sweeps:
