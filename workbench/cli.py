@@ -106,10 +106,8 @@ def run(
         began, on_table = monotonic(), _headline_printer() if is_brief else _print_table
         outcome = run_study(study, parameters, out, timeout_s, on_table, is_quiet=is_brief)
         if outcome.status == "complete" and outcome.folder:
-            _say(
-                f"\n{study.name}: complete, in {outcome.folder}"
-                + f" ({monotonic() - began:.0f} s)" * is_brief
-            )
+            took = f" ({monotonic() - began:.0f} s)" if is_brief else ""
+            _say(f"\n{study.name}: complete, in {outcome.folder}{took}")
             folders.append(outcome.folder)
             continue
         kept = f"\nWhat it had finished is in {outcome.folder}" if outcome.folder else ""
@@ -118,21 +116,14 @@ def run(
             raise typer.Exit(130)
         failures.append(f"{study.name} {outcome.status}")
     if len(found) > 1:
-        _say(
-            f"\n{len(folders)} of {len(found)} runs are complete"
-            + "".join(f"; {each}" for each in failures)
-            + "."
-        )
+        _say("; ".join([f"\n{len(folders)} of {len(found)} runs are complete", *failures]) + ".")
         for line in verdicts([checked_run(folder) for folder in folders]):
             _say(line)
     if with_report and folders:
         _write_report(out or default_out(), None, says_verdicts=len(found) == 1)
     elif len(found) > 1 and folders:
-        _say(
-            f"For every table and figure on one page: workbench report {quote(str(out or ''))}".removesuffix(
-                " ''"
-            )
-        )
+        where = f" {quote(str(out))}" if out else ""
+        _say(f"For every table and figure on one page: workbench report{where}")
     raise typer.Exit(1 if failures else 0)
 
 

@@ -179,6 +179,8 @@ def test_memory_does_not_grow_with_the_stream(bert):
 def test_progress_counts_the_texts_unless_turned_off(encoder, monkeypatch, capsys):
     bar, at_once = model_module.tqdm, {"delay": 0, "mininterval": 0}
     monkeypatch.setattr(model_module, "tqdm", lambda **options: bar(**options | at_once))
+    encoder.encode(TEXTS)  # into a log
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     encoder.encode(TEXTS, progress=False)
     assert capsys.readouterr().err == ""
     encoder.encode(TEXTS)

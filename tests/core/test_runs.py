@@ -116,7 +116,7 @@ def test_a_table_lost_to_a_full_disk_blocks_completion(run, monkeypatch):
 
 def test_a_cell_run_again_after_the_end_shows_its_table_and_changes_nothing(run, monkeypatch, capsys):
     before = (run.finish() / "manifest.json").read_bytes()
-    monkeypatch.setattr(recording, "_shell", object)
+    monkeypatch.setattr(recording, "ipython_shell", object)
     assert run.table("late", pd.DataFrame({"x": [1]})).x.tolist() == [1]
     assert "is not saved" in capsys.readouterr().out
     assert (run.folder / "manifest.json").read_bytes() == before

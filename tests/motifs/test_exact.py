@@ -1,5 +1,6 @@
 import _thread
 import math
+import sys
 import threading
 import time
 
@@ -106,7 +107,8 @@ def test_threads_do_not_change_a_count(bursts):
 
 
 @pytest.mark.parametrize("run", ["count", "estimate"])
-def test_a_long_call_shows_progress_and_can_be_interrupted(dense, capsys, run):
+def test_a_long_call_shows_progress_and_can_be_interrupted(dense, capsys, monkeypatch, run):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     endless = "01 12 23 34 " * 4
     motifs.estimate(dense, "01 12", 1)  # compiles
     options = {"count": {"method": "backtracking"}, "estimate": {"rel_error": 1e-9, "exact_fallback": False}}

@@ -135,20 +135,18 @@ def _own_table(runs: Sequence[StoredRun]) -> str | None:
 
 def _together(sections: Sequence[RunSection], parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Each row with its run's number and the parameters that differ, and last the run's id."""
-    table, parameters = (
-        stacked(parts),
-        [parameters_of(s.run) for s in sections],
-    )
-    own, sizes = list(table.columns), [len(each) for each in parts]
-    front: list[tuple[str, Sequence[object]]] = [("run", list(range(1, len(sections) + 1)))]
-    front += [(name, [each.get(name, "") for each in parameters]) for name in differing(parameters)]
-    if len({each.run.machine for each in sections}) > 1:
-        front.append(("machine", [each.run.manifest["machine"]["id"] for each in sections]))
-    for place, (name, values) in enumerate([*front, ("id", [each.run.manifest["id"] for each in sections])]):
-        name = unused_name(name, table, "run_")
-        table.insert(
-            place if place < len(front) else table.shape[1], name, pd.Series(values).repeat(sizes).array
-        )
+    table, parameters = stacked(parts), [parameters_of(section.run) for section in sections]
+    own, sizes = list(table.columns), [len(part) for part in parts]
+
+    def insert(place: int, name: str, by_run: Sequence[object]) -> None:
+        table.insert(place, unused_name(name, table, "run_"), pd.Series(by_run).repeat(sizes).array)
+
+    insert(len(own), "id", [section.run.manifest["id"] for section in sections])
+    if len({section.run.machine for section in sections}) > 1:
+        insert(0, "machine", [section.run.manifest["machine"]["id"] for section in sections])
+    for name in reversed(differing(parameters)):
+        insert(0, name, [each.get(name, "") for each in parameters])
+    insert(0, "run", range(1, len(sections) + 1))
     labels = row_labels(table, [name for name in own if table[name].dtype.kind != "f"], [table.columns[0]])
     if not labels:
         return table
