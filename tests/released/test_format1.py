@@ -1,6 +1,7 @@
 """What users stored with a release opens whole. The files in `format1/` were written by c1f583e."""
 
 import json
+import re
 import shutil
 import warnings
 from pathlib import Path
@@ -35,7 +36,8 @@ def test_a_run_folder_opens_and_its_claims_get_an_origin(tmp_path):
         [0.02, "met", "target"],
     ]
     page = write_report(STORED / "run", tmp_path).page.read_text()
-    assert "Published claims:</b> 1 missed." in page and "own targets:</b> 2 met." in page
+    text = re.sub("<[^>]+>", "", page)
+    assert "Of the papers' 1 claim: 1 missed" in text and "counted apart: 2 met" in text
 
 
 def test_a_problem_a_plan_and_a_policy_give_the_same_costs(tmp_path):
