@@ -48,10 +48,10 @@ def test_a_sweep_is_averaged_and_exported(tmp_path, monkeypatch):
     folders = []
     for widths, seed in product(([[32, 256]], [[256, 32]]), range(2)):
         run = workbench.start_run("gnn", {"widths": widths, "seed": seed})
-        run.table("headline", record.assign(over_best_rival=2.0 + seed))
+        run.table("headline", record.assign(over_best_rival=2.0 + seed + record.index))
         folders.append(run.finish())
     exec(examples("docs/report.md")[0].replace('"results/seeds"', "folders"), {"folders": folders})
-    assert Path("speedups.tex").read_text().count(r"$2.5 \pm 6.4$") == 2 * len(record)
+    assert Path("speedups.tex").read_text().count(r"$2.5 \pm 6.4$") == 2
 
 
 def test_the_readmes_table_is_that_of_the_runs_of_record():
