@@ -9,6 +9,10 @@ from torch import nn
 from workbench import WorkbenchError, snip
 from workbench.snip.emulation import stand_ins
 
+resumes = pytest.mark.skipif(
+    torch.__version__ < "2.6", reason="Trainer loads no checkpoint on an older torch"
+)
+
 
 def small(dropout=0.0):
     torch.manual_seed(0)
@@ -56,6 +60,7 @@ def trained(folder, callbacks, resume=None, **settings):
     return [row["loss"] for row in trainer.state.log_history if "loss" in row]
 
 
+@resumes
 @pytest.mark.parametrize("restores", [False, True])
 def test_the_trainer_resumes_with_the_same_losses(tmp_path, restores):
     def own(layers, fp4_share, rng):
@@ -86,6 +91,7 @@ def test_the_callback_changes_nothing_but_the_precision(tmp_path):
     assert narrow != plain and narrow == pytest.approx(plain, rel=0.05)
 
 
+@resumes
 def test_a_run_resumed_with_another_share_plans_again(tmp_path):
     trained(tmp_path / "a", [snip.TrainerCallback(0.75)], max_steps=2)
     trained(tmp_path / "b", [lower := snip.TrainerCallback(0.0, every=None)], tmp_path / "a/checkpoint-2")

@@ -2,7 +2,9 @@
 
 import math
 import secrets
+from importlib import import_module
 from itertools import cycle
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -100,9 +102,9 @@ def _replicate(rank: Rank, name: str, model: nn.Module) -> None:
 @torch.no_grad()
 def _forward_by_batch(rank: Rank, name: str, part: torch.Tensor) -> list[torch.Tensor]:
     """By `local_map`, as DTensor's own rules cost time, and fail on some convolutions and attention."""
-    from torch.distributed.tensor import DTensor, Shard
-    from torch.distributed.tensor.experimental import local_map
-
+    package = "torch.distributed." + ("tensor" if torch.__version__ >= "2.5" else "_tensor")
+    DTensor, Shard = attrgetter("DTensor", "Shard")(import_module(package))
+    local_map = import_module(f"{package}.experimental").local_map
     state, part = rank.state[name], part.to(rank.device)
 
     def tensors(inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
