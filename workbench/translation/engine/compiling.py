@@ -48,9 +48,21 @@ class _PartLibrary(codegen.JITCodeLibrary):
         return SimpleNamespace(set_env=lambda _name, _environment: None)
 
 
+class _RareLibrary(_PartLibrary):
+    def add_ir_module(self, ir_module: ir.Module) -> None:
+        """Marked as text: once it is parsed, Numba 0.62's llvmlite would mark the result instead."""
+        for function in ir_module.functions:
+            if not function.is_declaration and function.name.startswith("_ZN9workbench"):
+                function.attributes.add("noinline")
+                function.attributes.add("cold")
+        super().add_ir_module(ir_module)
+
+
 class _PartCompiler(compiler.Compiler):
+    library_class = _PartLibrary
+
     def __init__(self, typing_context: Any, target_context: Any, _library: Any, *others: Any) -> None:
-        library = _PartLibrary(target_context.codegen(), "part")
+        library = self.library_class(target_context.codegen(), "part")
         super().__init__(typing_context, target_context, library, *others)
 
 
@@ -60,12 +72,7 @@ def compiled(function: Function) -> Function:
 
 
 class _RareCompiler(_PartCompiler):
-    def compile_extra(self, function: Any) -> Any:
-        result = super().compile_extra(function)
-        attributes = result.library._final_module.get_function(result.fndesc.llvm_func_name)
-        for attribute in ("noinline", "cold"):
-            attributes.add_function_attribute(attribute)
-        return result
+    library_class = _RareLibrary
 
 
 def rarely_called(function: Function) -> Function:
