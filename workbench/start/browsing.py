@@ -162,5 +162,5 @@ def _html(table: pd.DataFrame, index: bool) -> str:
     cells = html_of(table, index)
     # The grid keeps a wide table within its pane, where it scrolls.
     style = "line-height: 1.3; padding: 0; display: grid; justify-content: start; overflow: auto"
-    style += "; max-height: 30em" + "; white-space: nowrap" * (not index)
+    style += "; max-height: 30em" + "; grid-template-columns: max-content" * (not index)
     return f'<div class="jp-RenderedHTMLCommon" style="{style}">{cells}</div>'
