@@ -46,9 +46,9 @@ def input_path(path: str | os.PathLike[str]) -> Path:
     JupyterLab starts a kernel in `notebooks/`, so a file that is not there may lie in the folder above.
     """
     given = user_path(path)
-    if os.path.lexists(given) or not os.path.lexists(above := ".." / given):
+    if given.is_absolute() or Path.cwd().name != "notebooks" or os.path.lexists(given):
         return given
-    return above if Path.cwd().name == "notebooks" else given
+    return above if os.path.lexists(above := ".." / given) else given
 
 
 def cache_folder() -> Path:
