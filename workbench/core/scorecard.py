@@ -63,7 +63,12 @@ def with_origins(card: pd.DataFrame) -> pd.DataFrame:
     return card.assign(origin=card.origin.where(card.origin.isin(ORIGINS), guessed))
 
 
+def verdict_counts(verdicts: Iterable[str]) -> dict[str, int]:
+    """Of those that occur, in the order of `VERDICTS`."""
+    counts = Counter(verdicts)
+    return {verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]}
+
+
 def counted(verdicts: Iterable[str]) -> str:
     """As in "2 met, 1 missed"."""
-    counts = Counter(verdicts)
-    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
+    return ", ".join(f"{count} {verdict}" for verdict, count in verdict_counts(verdicts).items())

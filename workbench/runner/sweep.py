@@ -20,7 +20,7 @@ from workbench.runner.execute import Outcome, run_study
 from workbench.runner.freshness import PastRuns, request_key
 from workbench.runner.grid import Point
 from workbench.runner.studies import Study
-from workbench.runner.wording import as_typed, assignments
+from workbench.runner.wording import as_cell, assignments
 
 Say = Callable[[str], None]
 
@@ -111,8 +111,6 @@ def _labels(point: Point, run: Run, taken: Collection[str]) -> dict[str, object]
         ("machine", run.manifest["machine"]["id"]),
         *point.varied.items(),
     ]:
-        labels[unused_name(name, [*taken, *labels])] = (
-            as_typed(value) if isinstance(value, list | tuple | dict) else value
-        )
+        labels[unused_name(name, [*taken, *labels])] = as_cell(value)
     ours = list(labels.items())
     return dict(ours[2:] + ours[:2])

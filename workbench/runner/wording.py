@@ -16,6 +16,11 @@ def as_typed(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def as_cell(value: Any) -> Any:
+    """A parameter's value for a table, in which a number stays a number."""
+    return as_typed(value) if isinstance(value, list | tuple | dict) else value
+
+
 def assignments(values: Mapping[str, Any]) -> str:
     return ", ".join(name + "=" + (as_typed(value) or '""') for name, value in values.items())
 

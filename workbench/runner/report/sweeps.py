@@ -19,7 +19,7 @@ from workbench.runner.finding import StoredRun, checked_run
 from workbench.runner.report.latex import latex_of
 from workbench.runner.report.seeds import Means, means_over_seeds
 from workbench.runner.report.seeds_plot import plot_means
-from workbench.runner.wording import as_typed
+from workbench.runner.wording import as_cell
 
 SWEEPS_NAME = "sweeps"
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
@@ -96,17 +96,13 @@ def averaged(sweep: Sweep, table: str | None = None, columns: Names = None, by: 
         raise unknown_name("table", table, known)
     runs = [run for run in sweep._runs if table in run.manifest["tables"]]
     points: list[dict[str, object]] = [
-        {name: _plain(run.manifest["parameters"].get(name)) for name in sweep.swept} for run in runs
+        {name: as_cell(run.manifest["parameters"].get(name)) for name in sweep.swept} for run in runs
     ]
     if len({run.machine for run in runs}) > 1:
         for point, run in zip(points, runs, strict=True):
             point[unused_name("machine", sweep.swept)] = run.manifest["machine"]["id"]
     tables = [read_table(run.folder, run.manifest["tables"][table]) for run in runs]
     return means_over_seeds(tables, points, sweep.over, _names("columns", columns), _names("by", by))
-
-
-def _plain(value: object) -> object:
-    return as_typed(value) if isinstance(value, list | dict) else value
 
 
 def _names(argument: str, names: Names) -> list[str] | None:

@@ -1,14 +1,13 @@
 """Runs' claims as a reader wants them: by paper, with sensible digits, and our targets apart."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import pandas as pd
 
-from workbench.core.scorecard import VERDICTS, Claim, check_scorecard, with_origins
+from workbench.core.scorecard import VERDICTS, Claim, check_scorecard, verdict_counts, with_origins
 from workbench.core.table_files import read_table
 from workbench.runner.finding import StoredRun
 from workbench.runner.guides import Guide
@@ -53,8 +52,7 @@ class Paper:
 
 
 def counts_of(findings: Iterable[Finding]) -> dict[str, int]:
-    counts = Counter(finding.verdict for finding in findings)
-    return {verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]}
+    return verdict_counts(finding.verdict for finding in findings)
 
 
 def findings_of(run: StoredRun, guide: Guide) -> list[Finding]:
